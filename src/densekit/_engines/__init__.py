@@ -1,0 +1,1 @@
+"""The engines that run plans. Only `select` knows them all."""

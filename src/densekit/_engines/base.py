@@ -1,0 +1,127 @@
+"""The contract that every engine meets."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
+from densekit._plan.network import Network
+from densekit._plan.primitives import Plan
+from densekit._typing import Array
+
+
+class DeviceError(RuntimeError):
+    """The device that was asked for is missing, or has failed."""
+
+
+def too_large(what: str, needed: int, available: int, where: str) -> MemoryError:
+    return MemoryError(
+        f"{what} would take {needed / 2**30:,.1f} GiB, but {where} has "
+        f"{available / 2**30:,.1f} GiB to give. Use narrower layers, a smaller batch or fewer rows."
+    )
+
+
+class Engine(ABC):
+    """Holds the state of M models of one network, and runs that network's plans on it."""
+
+    #: What `engine_` reports.
+    name: ClassVar[str]
+    #: A low estimate of its speed, by which callers size work that should return promptly.
+    flops_per_second: ClassVar[float]
+    #: Whether the engine computes on a GPU.
+    on_gpu: ClassVar[bool] = False
+
+    def __init__(self, network: Network, precision: str) -> None:
+        self.network = network
+        self.precision = precision
+        #: The type of the parameters, and of all arithmetic outside products.
+        self.dtype: np.dtype[Any] = np.dtype("float64" if precision == "float64" else "float32")
+
+    @abstractmethod
+    def require_room(self, slots: int) -> None:
+        """Raises `MemoryError` if one model, with that many optimizer slots, cannot fit."""
+
+    @abstractmethod
+    def write(self, state: State) -> None:
+        """Takes over `state`. Training may then change its arrays in place."""
+
+    @abstractmethod
+    def read(self) -> State:
+        """The current state. Further training may change its arrays in place."""
+
+    @abstractmethod
+    def read_parameters(self) -> Array:
+        """A copy of the parameters, (M, P)."""
+
+    @abstractmethod
+    def train(self, plan: Plan, data: Dataset, stretches: Sequence[Stretch]) -> list[Array]:
+        """Runs a stretch of steps for each model.
+
+        Returns, for each model, (steps, 2): each batch's mean loss and its L2 penalty.
+        """
+
+    @abstractmethod
+    def gradient(
+        self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
+    ) -> tuple[float, Array]:
+        """The weighted sum of the rows' losses, and its gradient, (P,). No penalty is included."""
+
+    @abstractmethod
+    def forward(self, plan: Plan, data: Dataset, order: Order, model: int = 0) -> Array:
+        """The plan's output for the rows of `order`, (rows, width)."""
+
+    def forward_into(
+        self, output: int, plan: Plan, data: Dataset, order: Order, model: int = 0
+    ) -> None:
+        """Like `forward`, to an address on the GPU. Only for engines that are `on_gpu`."""
+        raise TypeError(f"The {self.name} engine cannot write to a GPU.")
+
+    @contextmanager
+    def holding(self, *datasets: Dataset) -> Iterator[None]:
+        """Keeps data in the engine's own memory. `train` and `gradient` need theirs held."""
+        yield
+
+    def steps_per_call(self, plan: Plan) -> int:
+        """About a quarter of a second's steps: Ctrl-C is answered between calls."""
+        # A step costs as much as some 30 more rows would, since it touches every parameter.
+        flops = plan.flops_per_row * (plan.batch + 30)
+        return max(1, min(8192, int(0.25 * self.flops_per_second / flops)))
+
+    def prediction_batch(self) -> int:
+        """The batch size to use in prediction plans."""
+        return max(1, min(1024, 2**22 // sum(self.network.widths)))
+
+    def close(self) -> None:  # noqa: B027 - engines with no memory of their own need not override it
+        """Frees the engine's memory."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class HostEngine(Engine):
+    """An engine that works in place on a state in host memory."""
+
+    _state: State
+
+    def require_room(self, slots: int) -> None:
+        needed = self.network.size * (2 + slots) * self.dtype.itemsize
+        if hasattr(os, "sysconf"):
+            total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            if needed > total:
+                raise too_large("The model", needed, total, "this machine")
+
+    def write(self, state: State) -> None:
+        self._state = state.astype(self.dtype, copy=False)
+
+    def read(self) -> State:
+        return self._state
+
+    def read_parameters(self) -> Array:
+        return self._state.parameters.copy()

@@ -1,0 +1,1 @@
+"""The frozen description of a step, which engines interpret or compile."""
