@@ -1,0 +1,84 @@
+"""Other libraries' GPU arrays, in and out, by DLPack."""
+
+import math
+import sys
+from contextlib import closing
+from typing import Any, final
+
+import numpy as np
+from cuda.core import Buffer
+from cuda.core.utils import StridedMemoryView
+
+from densekit._engines.cuda.driver import Allocation, get_device
+from densekit._engines.cuda.transfer import run_array_kernel
+from densekit._engines.records import pack_matrix
+from densekit._plan.inputs import SOURCE_TYPES, DeviceArray
+from densekit._typing import Array
+
+
+@final
+class BorrowedArray(DeviceArray):
+    """A view of an array of one or two dimensions, which it keeps alive."""
+
+    def __init__(self, array: Any, ordinal: int, name: str) -> None:
+        self.ordinal = ordinal
+        self._device = get_device(ordinal)
+        self._library = type(array).__module__.partition(".")[0]
+        self._namespace = getattr(array, "__array_namespace__", None)
+        if hasattr(array, "detach"):  # PyTorch will not export a tensor that records gradients
+            array = array.detach()
+        with closing(self._device.stream()) as stream, self._device.current():
+            # The producer makes this stream wait for whatever is still writing the array.
+            self._view = view = StridedMemoryView.from_dlpack(array, int(stream.handle))
+            stream.synchronize()
+        try:
+            self.dtype = np.dtype(np.uint8 if view.dtype == np.bool_ else view.dtype)
+        except (TypeError, NotImplementedError):
+            self.dtype = np.dtype(object)
+        if self.dtype not in SOURCE_TYPES:
+            kinds = ", ".join(dtype.name for dtype in SOURCE_TYPES)
+            raise TypeError(
+                f"{name} is a GPU array of {array.dtype}. Convert it to one of: {kinds}."
+            )
+        self.pointer, self.shape = int(view.ptr), tuple(view.shape)
+        packed = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
+        self.strides = tuple(view.strides or packed)
+
+    def _run(self, kernel: str, result: Array, first: int, rows: int) -> Array:
+        """Runs an array kernel on some rows, and returns what it wrote."""
+        pointer = self.pointer + first * self.strides[0] * self.dtype.itemsize
+        matrix = pack_matrix(pointer, self.dtype, (*self.strides, 0)[:2])
+        with (
+            closing(self._device.stream()) as stream,
+            closing(self._device.allocate(result.nbytes, "A copy of the data")) as out,
+        ):
+            stream.fill(out.pointer, result.nbytes)
+            run_array_kernel(stream, kernel, matrix, (rows, *self.shape[1:], 1)[:2], out.pointer)
+            return stream.download(result, out.pointer)
+
+    def is_finite(self) -> bool:
+        return not self._run("find_non_finite", np.empty(1, np.int32), 0, self.shape[0])[0]
+
+    def to_host(self, first: int = 0, stop: int | None = None) -> Array:
+        rows = len(range(self.shape[0])[first:stop])
+        result = np.empty((rows, *self.shape[1:]), self.dtype)
+        return self._run("to_packed", result, first, rows) if result.size else result
+
+    def allocate_like(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, Any]:
+        memory = self._device.allocate(math.prod(shape) * dtype.itemsize, "The results")
+        return memory.pointer, lambda: self._export(memory, shape, dtype)
+
+    def upload_like(self, array: Array) -> Any:
+        pointer, export = self.allocate_like(array.shape, array.dtype)
+        with closing(self._device.stream()) as stream:
+            stream.upload(pointer, array)
+            stream.synchronize()
+        return export()
+
+    def _export(self, memory: Allocation, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        with self._device.current():
+            buffer = Buffer.from_handle(memory.pointer, memory.size, owner=memory)
+            view = StridedMemoryView.from_buffer(buffer, shape, dtype=dtype)
+            library = self._namespace() if self._namespace else sys.modules.get(self._library)
+            convert = getattr(library, "from_dlpack", None)
+            return convert(view) if convert else view

@@ -1,0 +1,260 @@
+"""The CUDA driver: a device, its memory, streams, kernels and graphs.
+
+Each call makes the device's primary context current and then restores the caller's, so other
+libraries in the process are not disturbed.
+"""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from densekit._engines.base import DeviceError, too_large
+from densekit._engines.cuda import jit
+from densekit._engines.cuda.tuning import THREADS
+from densekit._typing import Array
+
+if TYPE_CHECKING:
+    from densekit._engines.cuda.blas import Blas
+
+_OLDEST_DRIVER, _OLDEST_ARCH = 13000, 75
+_devices: dict[int, "Device"] = {}
+_opening = threading.Lock()
+
+
+def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status != cu.CUresult.CUDA_SUCCESS:
+        kind = MemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+        raise kind(f"{function.__name__} failed with {status.name}.")
+    return results[0] if len(results) == 1 else results
+
+
+def device_count() -> int:
+    """The number of GPUs. Raises `DeviceError`, with the reason, if none can be used."""
+    try:
+        _checked(cu.cuInit, 0)
+    except DeviceError as error:
+        raise DeviceError(f"the NVIDIA driver found no usable GPU: {error}") from error
+    except RuntimeError as error:
+        raise DeviceError("no NVIDIA driver is installed.") from error
+    if (version := _checked(cu.cuDriverGetVersion)) < _OLDEST_DRIVER:
+        raise DeviceError(
+            f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, but "
+            "densekit needs 13.0 (driver 580 or later)."
+        )
+    return int(_checked(cu.cuDeviceGetCount))
+
+
+def has_started() -> bool:
+    """Whether this process has already paid for starting CUDA."""
+    return any(device.started for device in _devices.values())
+
+
+def get_device(ordinal: int) -> "Device":
+    with _opening:
+        if ordinal not in _devices:
+            if ordinal >= (count := device_count()):
+                raise DeviceError(f"there is no GPU {ordinal}: this machine has {count}.")
+            _devices[ordinal] = Device(ordinal)
+        return _devices[ordinal]
+
+
+class Device:
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self._handle = _checked(cu.cuDeviceGet, ordinal)
+        self._process = os.getpid()
+        self._kernels: dict[tuple[str, str], Any] = {}
+        self.name: str = _checked(cu.cuDeviceGetName, 128, self._handle).split(b"\0")[0].decode()
+        self.total_bytes: int = _checked(cu.cuDeviceTotalMem, self._handle)
+        major, minor = (
+            self._attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+        )
+        self.arch = 10 * major + minor
+        self.sms = self._attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        #: What densekit holds now, and the most that it has held.
+        self.allocated_bytes = self.peak_bytes = 0
+        if self.arch < _OLDEST_ARCH:
+            raise DeviceError(
+                f"{self.name} has compute capability {major}.{minor}, but densekit needs 7.5."
+            )
+
+    def _attribute(self, name: str) -> int:
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(_checked(cu.cuDeviceGetAttribute, attribute, self._handle))
+
+    @cached_property
+    def _context(self) -> Any:
+        return _checked(cu.cuDevicePrimaryCtxRetain, self._handle)
+
+    @property
+    def started(self) -> bool:
+        return "_context" in vars(self) and os.getpid() == self._process
+
+    @cached_property
+    def blas(self) -> "Blas":
+        """The device's one cuBLASLt handle. The library is loaded on first use."""
+        from densekit._engines.cuda.blas import Blas
+
+        return Blas(self)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                "CUDA was started before this process was forked, and cannot be used in it. "
+                'Start worker processes with the "spawn" method.'
+            )
+        _checked(cu.cuCtxPushCurrent, self._context)
+        try:
+            yield
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.current():
+            return _checked(function, *arguments)
+
+    def releaser(self, owner: object, release: Callable[[], object]) -> Callable[[], object]:
+        """A function that calls `release` once: when it is called, or when `owner` is dropped."""
+
+        def run() -> None:
+            if os.getpid() == self._process:
+                with self.current():
+                    release()
+
+        finalizer = weakref.finalize(owner, run)
+        finalizer.atexit = False
+        return finalizer
+
+    def free_bytes(self) -> int:
+        return int(self.call(cu.cuMemGetInfo)[0])
+
+    def allocate(self, size: int, purpose: str) -> "Allocation":
+        return Allocation(self, size, purpose)
+
+    def stream(self) -> "Stream":
+        return Stream(self)
+
+    def kernels(self, wanted: Sequence[tuple[str, str, int]]) -> list[Any]:
+        """A kernel for each (source, name, shared bytes). New ones compile in parallel."""
+        missing = [entry for entry in wanted if entry[:2] not in self._kernels]
+        if missing:
+            with ThreadPoolExecutor(jit.compile_threads()) as pool:
+                cubins = list(pool.map(lambda entry: jit.cubin(entry[0], self.arch), missing))
+            for (source, name, shared_bytes), code in zip(missing, cubins, strict=True):
+                self._kernels[source, name] = self._load(code, name, shared_bytes)
+        return [self._kernels[entry[:2]] for entry in wanted]
+
+    def _load(self, code: bytes, name: str, shared_bytes: int) -> Any:
+        kernel = self.call(
+            cu.cuModuleGetFunction, self.call(cu.cuModuleLoadData, code), name.encode()
+        )
+        attribute = cu.CUfunction_attribute
+        limit = attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call(cu.cuFuncSetAttribute, kernel, limit, shared_bytes)
+        # Two kernels can share an SM only if they divide its cache and shared memory alike.
+        carveout = attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        self.call(cu.cuFuncSetAttribute, kernel, carveout, 100)
+        return kernel
+
+
+class Allocation:
+    """Device memory, which is freed when this is closed or dropped."""
+
+    def __init__(self, device: Device, size: int, purpose: str) -> None:
+        try:
+            pointer = int(device.call(cu.cuMemAlloc, max(size, 1)))
+        except MemoryError:
+            raise too_large(purpose, size, device.free_bytes(), device.name) from None
+        self.pointer, self.size = pointer, size
+        device.allocated_bytes += size
+        device.peak_bytes = max(device.peak_bytes, device.allocated_bytes)
+
+        def free() -> None:
+            cu.cuMemFree(pointer)
+            device.allocated_bytes -= size
+
+        self.close = device.releaser(self, free)
+
+
+class Stream:
+    """Work in order. Host arrays may be reused as soon as a copy returns."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        handle = device.call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+        self.handle = handle
+        self.close = device.releaser(self, lambda: cu.cuStreamDestroy(handle))
+
+    def upload(self, pointer: int, array: Array) -> None:
+        array = np.ascontiguousarray(array)
+        if array.nbytes:
+            self.device.call(
+                cu.cuMemcpyHtoDAsync, pointer, array.ctypes.data, array.nbytes, self.handle
+            )
+
+    def download(self, array: Array, pointer: int) -> Array:
+        """Fills a contiguous array, once the work before has finished."""
+        if array.nbytes:
+            self.device.call(
+                cu.cuMemcpyDtoHAsync, array.ctypes.data, pointer, array.nbytes, self.handle
+            )
+        self.synchronize()
+        return array
+
+    def fill(self, pointer: int, size: int, byte: int = 0) -> None:
+        if size:
+            self.device.call(cu.cuMemsetD8Async, pointer, byte, size, self.handle)
+
+    def synchronize(self) -> None:
+        self.device.call(cu.cuStreamSynchronize, self.handle)
+
+    def launch(
+        self, kernel: Any, blocks: int, shared_bytes: int, argument: bytes, *, overlap: bool = False
+    ) -> None:
+        """Runs a kernel of one struct argument; with `overlap`, before the last one has ended."""
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.blockDimX = blocks, THREADS
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes, config.hStream = shared_bytes, self.handle
+        if overlap:
+            early = cu.CUlaunchAttribute()
+            early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        pointers = (ctypes.c_char_p * 1)(argument)
+        self.device.call(cu.cuLaunchKernelEx, config, kernel, ctypes.addressof(pointers), 0)
+
+    def capture(self, enqueue: Callable[[], None]) -> "Graph":
+        """Records the work that `enqueue` puts on this stream, without running it."""
+        # In a stricter mode, the garbage collector freeing another model would end the capture.
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.device.call(cu.cuStreamBeginCapture, self.handle, mode)
+        try:
+            enqueue()
+        finally:
+            recording = self.device.call(cu.cuStreamEndCapture, self.handle)
+        try:
+            return Graph(self, self.device.call(cu.cuGraphInstantiate, recording, 0))
+        finally:
+            self.device.call(cu.cuGraphDestroy, recording)
+
+
+class Graph:
+    def __init__(self, stream: Stream, handle: Any) -> None:
+        self._stream, self._handle = stream, handle
+        self.close = stream.device.releaser(self, lambda: cu.cuGraphExecDestroy(handle))
+
+    def launch(self) -> None:
+        self._stream.device.call(cu.cuGraphLaunch, self._handle, self._stream.handle)

@@ -1,0 +1,41 @@
+"""Turns primitives into the epilogues and heads that end a job."""
+
+from densekit._engines.cuda import jobs
+from densekit._engines.cuda.layout import Arena, parameters_name
+from densekit._engines.cuda.tuning import padded
+from densekit._plan import primitives as op
+
+
+def activate(p: op.Forward, arena: Arena, *, in_chain: bool = False) -> jobs.Activate:
+    """In a chain, only what a gradient product will read leaves shared memory."""
+    needed = any(isinstance(q, op.Gradient) and q.x == p.out for q in arena.plan.primitives)
+    stores_out = needed or not in_chain
+    unstored = jobs.View(name=p.out.name, offset=0, ld=padded(p.out.width), exact=p.out.exact)
+    slope = arena.view(p.slope) if p.slope and not in_chain else None
+    return jobs.Activate(
+        name=parameters_name(p.layer),
+        activation=p.activation,
+        biases=arena.layer(p.layer).bias_span.start,
+        width=p.out.width,
+        site=-1 if p.site is None else p.site,
+        out=arena.view(p.out) if stores_out else unstored,
+        slope=slope,
+        stores_out=stores_out,
+        stores_slope=slope is not None,
+    )
+
+
+def gate(p: op.Backward, arena: Arena, *, in_chain: bool = False) -> jobs.Gate:
+    return jobs.Gate(
+        name=p.gate.name,
+        activation=p.activation or "stored_slope",
+        gates=None if in_chain else arena.view(p.gate),
+        out=arena.view(p.out),
+    )
+
+
+def head(p: op.RowLoss | op.Output, arena: Arena) -> jobs.Output:
+    if isinstance(p, op.RowLoss):
+        return jobs.RowLoss(loss=f"{p.loss}_loss", width=p.scores.width, delta=arena.view(p.delta))
+    # The squared loss's output activation is the identity.
+    return jobs.Output(loss=f"{p.loss or 'squared'}_loss", width=p.source.width)

@@ -1,0 +1,126 @@
+"""Schedules the gradient products, the biases' sums and the updates fused with them."""
+
+from dataclasses import replace
+
+from densekit._engines.cuda import jobs, tuning
+from densekit._engines.cuda.layout import Arena, parameters_name
+from densekit._engines.cuda.step import StepBuilder
+from densekit._engines.cuda.tuning import ceil_div
+from densekit._plan import primitives as op
+
+#: cuBLAS makes a weight gradient in pieces of at most this size.
+_GRADIENT_BYTES = 64 << 20
+
+
+class Gradients:
+    def __init__(self, step: StepBuilder, arena: Arena) -> None:
+        self.step, self.arena, self.target = step, arena, arena.target
+        self.waiting: list[op.Gradient] = []
+        #: For each delta that has been summed in slabs: their number, and where the sums are.
+        self.slabs: dict[op.Buffer, tuple[int, jobs.View]] = {}
+        #: The number of blocks that update weights, each of which reports their sum of squares.
+        self.square_parts = 0
+        self.scratch: int | None = None
+
+    def add(self, p: op.Gradient) -> None:
+        """A large gradient is made and used at once. The small ones wait to share a kernel."""
+        self.sum_slabs(p.delta)
+        if not self.step.is_large(self._operands(p)):
+            self.waiting.append(p)
+            return
+        layer, real = self.arena.layer(p.layer), self.target.real_bytes
+        if self.scratch is None:
+            sizes = (
+                self._piece_rows(w.fan_in, w.fan_out) * w.fan_out for w in self.arena.network.layers
+            )
+            self.scratch = self.arena.reserve(max(sizes) * real)
+        most = self._piece_rows(layer.fan_in, layer.fan_out)
+        for first in range(0, layer.fan_in, most):
+            sums = jobs.View(name="gradient", offset=self.scratch, ld=layer.fan_out, exact=True)
+            epilogue = self._use_gradient(p, layer.offset + first * layer.fan_out, is_weight=True)
+            job = self.step.library(self._operands(p, first, most), sums, epilogue)
+            self.square_parts += job.blocks * isinstance(epilogue, jobs.Update)
+            self.step.emit([job] if first else [self._bias(p), job], {parameters_name(p.layer)})
+
+    def finish(self) -> None:
+        """One kernel for the gradients that have waited, largest first."""
+        ready = sorted(self.waiting, key=lambda p: -p.layer.fan_in * p.layer.fan_out)
+        if not ready:
+            return
+        products = [self._operands(p) for p in ready]
+        tiles = tuning.choose_tiles([operands.shape for operands in products], self.target)
+        work: list[jobs.Job] = []
+        for p, operands, tile in zip(ready, products, tiles, strict=True):
+            epilogue = self._use_gradient(p, self.arena.layer(p.layer).offset, is_weight=True)
+            work.append(
+                jobs.Product(
+                    **vars(operands), **self.step.tiling(operands, tile), epilogue=epilogue
+                )
+            )
+            self.square_parts += work[-1].blocks * isinstance(epilogue, jobs.Update)
+        self.step.emit(
+            work + [self._bias(p) for p in ready], {parameters_name(p.layer) for p in ready}
+        )
+
+    def sum_slabs(self, delta: op.Buffer, gate: jobs.Gate | None = None) -> None:
+        """Starts the biases' gradient, if the batch is tall and that is not yet done."""
+        slab = tuning.slab_rows(self.arena.rows)
+        if slab is None or delta in self.slabs:
+            return
+        source, count = self.arena.view(delta), ceil_div(self.arena.rows, slab)
+        offset = self.arena.reserve(count * source.ld * self.target.real_bytes)
+        out = jobs.View(name=f"{delta.name}_slabs", offset=offset, ld=source.ld, exact=True)
+        self.slabs[delta] = count, replace(out)
+        strips = self.step.strips(source.ld, 128)
+        strips["blocks"] *= count
+        job = jobs.SlabSums(
+            **strips,
+            m=self.arena.rows,
+            slab=slab,
+            delta=source,
+            out=out,
+            gated=gate is not None,
+            epilogue=gate,
+        )
+        self.step.emit([job], {out.name, delta.name})
+
+    def _operands(self, p: op.Gradient, first: int = 0, most: int | None = None) -> jobs.Operands:
+        """The product for at most `most` rows of the weights, from row `first`."""
+        layer, x = self.arena.layer(p.layer), self.arena.view(p.x)
+        return jobs.Operands(
+            m=min(layer.fan_in - first, most or layer.fan_in),
+            n=layer.fan_out,
+            k=self.arena.rows,
+            a=replace(x, offset=x.offset + first * self.target.operand_bytes),
+            b=self.arena.view(p.delta),
+            a_k_major=False,
+            b_k_major=False,
+        )
+
+    def _piece_rows(self, fan_in: int, fan_out: int) -> int:
+        rows = _GRADIENT_BYTES // (fan_out * self.target.real_bytes)
+        return min(fan_in, max(tuning.GRAIN, rows - rows % tuning.GRAIN))
+
+    def _use_gradient(self, p: op.Gradient, offset: int, *, is_weight: bool) -> jobs.Accumulate:
+        name, ld = parameters_name(p.layer), self.arena.layer(p.layer).fan_out
+        for update in self.arena.plan.primitives:
+            if isinstance(update, op.Update) and update.layer == p.layer:
+                return jobs.Update(
+                    name=name,
+                    offset=offset,
+                    ld=ld,
+                    optimizer=update.optimizer,
+                    is_weight=is_weight,
+                    first_part=self.square_parts,
+                )
+        return jobs.Accumulate(name=name, offset=offset, ld=ld)
+
+    def _bias(self, p: op.Gradient) -> jobs.Job:
+        layer = self.arena.layer(p.layer)
+        rows, source = self.slabs.get(p.delta) or (self.arena.rows, self.arena.view(p.delta))
+        return jobs.ColumnSums(
+            **self.step.strips(layer.fan_out),
+            m=rows,
+            delta=source,
+            epilogue=self._use_gradient(p, layer.bias_span.start, is_weight=False),
+        )

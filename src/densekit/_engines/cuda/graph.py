@@ -1,0 +1,116 @@
+"""Runs a scheduled plan as CUDA graphs of many steps."""
+
+import struct
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from densekit._engines.cuda import jobs
+from densekit._engines.cuda.schedule import Schedule
+
+if TYPE_CHECKING:
+    from densekit._engines.cuda.driver import Graph, Stream
+
+_FRAME = struct.Struct("=4Q2i")
+_MOST_GRAPHS = 16
+WORKSPACE_BYTES = 32 << 20
+
+
+class Memory(NamedTuple):
+    """The addresses of one model's state, as in `Frame`."""
+
+    parameters: int
+    slots: int
+    operands: int
+
+
+class Program:
+    """A plan's kernels, its arena, and a graph for each model and number of steps."""
+
+    def __init__(self, schedule: Schedule, stream: "Stream", workspace: int) -> None:
+        self.schedule = schedule
+        self._stream, self._workspace = stream, workspace
+        self._target = schedule.arena.target
+        self._graphs: dict[tuple[Memory, int], Graph] = {}
+        self._warm = False
+        device = stream.device
+        self.arena = device.allocate(schedule.arena.size, "One batch's activations")
+        phases = schedule.phases
+        wanted = [(p.source(schedule.layout), jobs.KERNEL_NAME, p.shared_bytes) for p in phases]
+        self._kernels = dict(zip(map(id, phases), device.kernels(wanted), strict=True))
+        self._matmuls = {
+            id(product): device.blas.prepare(product, self._target.precision, WORKSPACE_BYTES)
+            for product in schedule.library_products
+        }
+
+    def run(self, memory: Memory, task: bytes, steps: int) -> None:
+        """Starts `steps` steps of a packed `Task`, and returns without waiting for them."""
+        if not self._warm:
+            # cuBLAS loads its kernels on first use, which must not be during a capture. These
+            # products write only to the arena.
+            for product in self.schedule.library_products:
+                self._multiply(product, memory, 0)
+            self._warm = True
+        cursor = bytes(8)
+        at = self.arena.pointer + self.schedule.layout.task
+        self._stream.upload(at, np.frombuffer(task + cursor, np.uint8))
+        most = self.schedule.steps_per_graph
+        for first in range(0, steps, most):
+            self._graph(memory, min(most, steps - first)).launch()
+
+    def close(self) -> None:
+        for graph in self._graphs.values():
+            graph.close()
+        for matmul in self._matmuls.values():
+            matmul.close()
+        self.arena.close()
+
+    def _graph(self, memory: Memory, steps: int) -> "Graph":
+        graph = self._graphs.pop((memory, steps), None)
+        if graph is None:
+            graph = self._stream.capture(lambda: self._enqueue(memory, steps))
+            if len(self._graphs) == _MOST_GRAPHS:
+                del self._graphs[next(iter(self._graphs))]
+        self._graphs[memory, steps] = graph
+        return graph
+
+    def _enqueue(self, memory: Memory, steps: int) -> None:
+        schedule = self.schedule
+
+        def launch(phase: jobs.Phase, blocks: int, slot: int = 0, overlap: bool = False) -> None:
+            frame = _FRAME.pack(self.arena.pointer, *memory, slot, steps)
+            kernel = self._kernels[id(phase)]
+            self._stream.launch(kernel, blocks, phase.shared_bytes, frame, overlap=overlap)
+
+        launch(schedule.begin, steps)
+        launch(schedule.gather, schedule.gather.blocks)
+        # A kernel may start early only after the kernel that the schedule expects before it.
+        overlap = False
+        for slot in range(steps):
+            for item in schedule.step:
+                if isinstance(item, jobs.Phase):
+                    launch(item, item.blocks, slot, overlap)
+                else:
+                    self._multiply(item, memory, slot)
+                overlap = self._target.overlaps_kernels and isinstance(item, jobs.Phase)
+        launch(schedule.end, steps)
+
+    def _multiply(self, p: jobs.LibraryProduct, memory: Memory, slot: int) -> None:
+        def address(view: jobs.View) -> int:
+            base = self.arena.pointer if view.in_arena else memory.operands
+            return base + view.offset + slot % 2 * view.flip
+
+        biases = 0
+        if p.biases is not None:  # cuBLAS wants them in the type of the output
+            if p.out.exact:
+                biases = memory.parameters + p.biases * self._target.real_bytes
+            else:
+                biases = memory.operands + p.biases * self._target.operand_bytes
+        self._matmuls[id(p)].run(
+            self._stream,
+            address(p.a),
+            address(p.b),
+            address(p.out),
+            biases,
+            self._workspace,
+        )

@@ -1,0 +1,112 @@
+"""Where things lie in device memory: padded parameters, and a plan's buffers in one arena."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from densekit._engines.cuda import jobs
+from densekit._engines.cuda.tuning import Target, padded
+from densekit._plan import primitives as op
+from densekit._plan.network import Layer, Network
+from densekit._typing import Array
+
+
+class PaddedNetwork:
+    """A network whose widths are padded with zeros, which stay zero in training."""
+
+    def __init__(self, network: Network) -> None:
+        self._plain = network
+        self.layers: list[Layer] = []
+        self.size = 0
+        for layer in network.layers:
+            self.layers.append(
+                Layer(layer.index, padded(layer.fan_in), padded(layer.fan_out), self.size)
+            )
+            self.size = padded(self.layers[-1].bias_span.stop, 64)
+
+    def pad(self, flat: Array) -> Array:
+        """(..., P) to (..., `size`)."""
+        if self.size == self._plain.size:
+            return flat
+        wide = np.zeros((*flat.shape[:-1], self.size), flat.dtype)
+        for plain_part, wide_part in self._parts(flat, wide):
+            wide_part[:] = plain_part
+        return wide
+
+    def unpad(self, wide: Array) -> Array:
+        """(..., `size`) to (..., P)."""
+        if self.size == self._plain.size:
+            return wide
+        flat = np.empty((*wide.shape[:-1], self._plain.size), wide.dtype)
+        for plain_part, wide_part in self._parts(flat, wide):
+            plain_part[:] = wide_part
+        return flat
+
+    def _parts(self, flat: Array, wide: Array) -> list[tuple[Array, Array]]:
+        parts = []
+        for index in np.ndindex(flat.shape[:-1]):
+            for plain, layer in zip(self._plain.layers, self.layers, strict=True):
+                weights = layer.weights(wide[index])[: plain.fan_in, : plain.fan_out]
+                biases = layer.biases(wide[index])[: plain.fan_out]
+                parts += [
+                    (plain.weights(flat[index]), weights),
+                    (plain.biases(flat[index]), biases),
+                ]
+        return parts
+
+
+class Arena:
+    """Hands out offsets in one allocation. A buffer that stays in shared memory never asks."""
+
+    #: Bytes left unused after each buffer. Tests widen and poison these bands.
+    gap = 0
+
+    def __init__(self, plan: op.Plan, target: Target) -> None:
+        self.plan = plan
+        self.target = target
+        self.network = PaddedNetwork(plan.network)
+        self.rows = padded(plan.batch)
+        self.size = 0
+        self.spans: list[tuple[int, int]] = []
+        self._views: dict[op.Buffer, jobs.View] = {}
+
+    def reserve(self, size: int) -> int:
+        offset = self.size
+        self.spans.append((offset, size))
+        self.size += padded(size + self.gap, 256)
+        return offset
+
+    def view(self, buffer: op.Buffer) -> jobs.View:
+        """A buffer's matrix. The gathered input has two copies, for this step and the next."""
+        if buffer not in self._views:
+            ld = padded(buffer.width)
+            item = self.target.real_bytes if buffer.exact else self.target.operand_bytes
+            size = self.rows * ld * item
+            offset = self.reserve(size)
+            gathered = any(
+                isinstance(p, op.Gather) and p.out == buffer for p in self.plan.primitives
+            )
+            flip = self.reserve(size) - offset if gathered else 0
+            self._views[buffer] = jobs.View(
+                name=buffer.name, offset=offset, ld=ld, flip=flip, exact=buffer.exact, rounded=True
+            )
+        return replace(self._views[buffer])
+
+    def leave_unrounded(self, buffer: op.Buffer) -> None:
+        """Notes that cuBLAS is the last to write `buffer`, so its readers must round it."""
+        self._views[buffer] = replace(self.view(buffer), rounded=False)
+
+    def layer(self, layer: Layer) -> Layer:
+        return self.network.layers[layer.index]
+
+    def weights(self, layer: Layer) -> jobs.View:
+        wide = self.layer(layer)
+        offset = wide.offset * self.target.operand_bytes
+        return jobs.View(
+            name=parameters_name(layer), offset=offset, ld=wide.fan_out, in_arena=False
+        )
+
+
+def parameters_name(layer: Layer) -> str:
+    """What jobs call a layer's parameters and slots, when they say what they read and write."""
+    return f"layer{layer.index}"

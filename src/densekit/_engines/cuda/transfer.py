@@ -1,0 +1,82 @@
+"""Moves data to the device, and runs the kernels of `_native/cuda/arrays.cuh` on it."""
+
+import struct
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from densekit._engines.cuda.tuning import THREADS, ceil_div
+from densekit._engines.records import pack_data
+from densekit._plan.inputs import Dataset, DeviceArray
+from densekit._typing import Array
+
+if TYPE_CHECKING:
+    from typing import Any
+
+    from densekit._engines.cuda.driver import Allocation, Stream
+
+ARRAY_KERNELS = '#include "cuda/arrays.cuh"\n'
+_PIECE_BYTES = 16 << 20
+
+
+def run_array_kernel(
+    stream: "Stream", name: str, matrix: bytes, shape: tuple[int, ...], out: int
+) -> None:
+    """`matrix` comes from `pack_matrix`."""
+    device = stream.device
+    (kernel,) = device.kernels([(ARRAY_KERNELS, name, 0)])
+    blocks = min(8 * device.sms, ceil_div(shape[0] * shape[1], THREADS))
+    stream.launch(kernel, blocks, 0, matrix + struct.pack("=qqQ", *shape, out))
+
+
+class ResidentData:
+    """A data set in device memory, in its own type. `record` is its packed `Data`."""
+
+    def __init__(self, data: Dataset, dtype: "np.dtype[Any]", stream: "Stream") -> None:
+        self._stream = stream
+        self._allocations: list[Allocation] = []
+        in_place = (data.X.pointer, data.X.strides) if isinstance(data.X, DeviceArray) else None
+        try:
+            self.record = pack_data(data, dtype, self._place, in_place)
+        except BaseException:
+            self.close()
+            raise
+
+    def _place(self, array: Array) -> int:
+        self._allocations.append(self._stream.device.allocate(array.nbytes, "The data"))
+        pointer = self._allocations[-1].pointer
+        # In pieces, so that an array that is not contiguous is never copied whole on the host.
+        row_bytes = array[:1].nbytes
+        rows = max(1, _PIECE_BYTES // max(row_bytes, 1))
+        for first in range(0, len(array), rows):
+            self._stream.upload(pointer + first * row_bytes, array[first : first + rows])
+        return pointer
+
+    def close(self) -> None:
+        for allocation in self._allocations:
+            allocation.close()
+
+
+class Scratch:
+    """Device memory that grows to what is asked of it."""
+
+    def __init__(self, stream: "Stream", purpose: str) -> None:
+        self._stream, self._purpose = stream, purpose
+        self._allocation: Allocation | None = None
+
+    def reserve(self, size: int) -> int:
+        """An address. What was there before is lost if the memory has to grow."""
+        if self._allocation is None or self._allocation.size < size:
+            self.close()
+            self._allocation = self._stream.device.allocate(size, self._purpose)
+        return self._allocation.pointer
+
+    def put(self, array: Array) -> int:
+        pointer = self.reserve(array.nbytes)
+        self._stream.upload(pointer, array)
+        return pointer
+
+    def close(self) -> None:
+        if self._allocation is not None:
+            self._allocation.close()
+            self._allocation = None

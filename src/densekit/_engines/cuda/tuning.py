@@ -1,0 +1,186 @@
+"""Launch and tile choices, as pure functions of a shape and a device.
+
+Times are rough estimates in nanoseconds, fitted to an H100. They only rank choices, and nothing is
+timed at run time: the same device always runs the same kernels, and so gives the same bits.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+THREADS = 256
+WARPS = THREADS // 32
+#: Widths and batches are padded to a multiple of this: the largest side of a tensor-core product.
+GRAIN = 16
+
+_BYTES_PER_NS = 64  # from L2 into one SM
+_FMAS_PER_NS = 1100  # in one SM, in TF32
+_BLOCK_NS = 300
+_SLICE_BYTES = 32 << 10
+_CHAIN_BYTES = 400 << 10
+_WARP_SUMS = 32 * 48  # what a warp has the registers for
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the choices depend on: the device, and the precision."""
+
+    arch: int
+    sms: int
+    shared_bytes: int  # the most that one block can have
+    precision: str
+
+    @property
+    def real_bytes(self) -> int:
+        return 8 if self.precision == "float64" else 4
+
+    @property
+    def operand_bytes(self) -> int:
+        return 2 if self.precision == "bf16" else self.real_bytes
+
+    @property
+    def depth(self) -> int:
+        """The k of one tensor-core instruction."""
+        return 32 // self.operand_bytes
+
+    @property
+    def has_own_products(self) -> bool:
+        return self.arch >= 80 and self.precision != "float64"
+
+    @property
+    def overlaps_kernels(self) -> bool:
+        return self.arch >= 90
+
+    def stage_budget(self, whole_sm: bool) -> int:
+        """A product's shared memory: all there is, or little enough to share the SM."""
+        return min(self.shared_bytes - 1024, (220 if whole_sm else 72) << 10)
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+
+class Tiling(NamedTuple):
+    """The fields of `jobs.Product` that say how a product is cut up."""
+
+    blocks: int
+    shared_bytes: int
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    warps_m: int
+    warps_n: int
+    stages: int
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def padded(count: int, grain: int = GRAIN) -> int:
+    return ceil_div(count, grain) * grain
+
+
+_TILES = ((16, 16), (16, 32), (32, 32), (32, 48), (48, 32), (32, 64), (64, 48), (64, 64))
+
+
+def choose_tiles(shapes: Sequence[Shape], target: Target) -> list[tuple[int, int]]:
+    """A tile for each of the products that share one kernel."""
+    options = ([_clipped(tile, shape) for shape in shapes] for tile in _TILES)
+    return min(options, key=lambda tiles: _estimate(shapes, tiles, target))
+
+
+def _clipped(tile: tuple[int, int], shape: Shape) -> tuple[int, int]:
+    return min(tile[0], shape.m), min(tile[1], shape.n)
+
+
+def _next_power(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _blocks(shape: Shape, tile: tuple[int, int]) -> int:
+    return ceil_div(shape.m, tile[0]) * ceil_div(shape.n, tile[1])
+
+
+def _estimate(shapes: Sequence[Shape], tiles: Sequence[tuple[int, int]], target: Target) -> float:
+    passes = {"float32": 4, "tf32": 1, "bf16": 0.5}[target.precision]
+    counts = [_blocks(shape, tile) for shape, tile in zip(shapes, tiles, strict=True)]
+    slowest = max(
+        shape.k * ((m + n) * target.operand_bytes / _BYTES_PER_NS + m * n * passes / _FMAS_PER_NS)
+        for shape, (m, n) in zip(shapes, tiles, strict=True)
+    )
+    return ceil_div(sum(counts), target.sms) * (slowest + _BLOCK_NS)
+
+
+def uses_library(shape: Shape, target: Target, *, training: bool) -> bool:
+    """Whether cuBLAS should take a product.
+
+    It costs a second to load and more kernels a step. A prediction is over too soon to win that
+    back, unless its products are very large.
+    """
+    if not target.has_own_products:
+        return True
+    own = _estimate([shape], choose_tiles([shape], target), target)
+    return own > (16_000 if training else 400_000)
+
+
+def tiling(
+    shape: Shape, tile: tuple[int, int], k_major: tuple[bool, bool], target: Target, *, alone: bool
+) -> Tiling:
+    """How a block's warps share a tile, and how k passes through shared memory."""
+    m, n = tile
+    size = target.operand_bytes
+
+    def shared_traffic(split: tuple[int, int]) -> int:
+        warps_m, warps_n = split
+        sums = 2 * 4 * m * n * WARPS // (warps_m * warps_n)
+        return shape.k * size * (m * warps_n + n * warps_m) + sums
+
+    splits = [
+        (down, across)
+        for down, across in ((1, 1), (1, 2), (2, 1), (2, 2), (1, 4), (4, 1), (2, 4), (4, 2))
+        if m % (16 * down) == 0 and n % (8 * across) == 0 and m * n <= down * across * _WARP_SUMS
+    ]
+    warps_m, warps_n = min(splits, key=shared_traffic)
+    warps_k = WARPS // (warps_m * warps_n)
+    tile_k = min(_next_power(_SLICE_BYTES // (size * (m + n)) + 1) // 2, _next_power(shape.k))
+    tile_k = max(min(tile_k, 16 * target.depth), warps_k * target.depth)
+    slice_bytes = sum(
+        extent * (tile_k * size + 16) if contiguous else tile_k * (extent + 8) * size
+        for extent, contiguous in zip(tile, k_major, strict=True)
+    )
+    blocks = _blocks(shape, tile)
+    budget = target.stage_budget(alone and blocks <= target.sms)
+    stages = min(ceil_div(shape.k, tile_k), max(2, budget // slice_bytes))
+    shared_bytes = max(stages * slice_bytes, warps_k * m * (n + 8) * 4)
+    return Tiling(blocks, shared_bytes, m, n, tile_k, warps_m, warps_n, stages)
+
+
+def chain_rows(rows: int, target: Target) -> int:
+    """The rows of a batch that each block of a chain takes."""
+    return 8 if rows <= 8 * target.sms else 16
+
+
+def chain_pays(rows: int, shared_bytes: int, target: Target) -> bool:
+    """Whether a chain fits, and is short enough for every block to load its own weights."""
+    waves = ceil_div(rows // chain_rows(rows, target), target.sms)
+    return shared_bytes <= target.shared_bytes - 1024 and waves * shared_bytes <= _CHAIN_BYTES
+
+
+def link_parts(n: int, k: int, target: Target) -> int:
+    """Into how many parts a chain splits k, so that a narrow product still uses every warp."""
+    return min(
+        _next_power(WARPS // (n // 16) + 1) // 2 or 1, _next_power(k // target.depth + 1) // 2
+    )
+
+
+def slab_rows(rows: int) -> int | None:
+    """The rows that a block sums for the biases' gradient, unless one block can take them all."""
+    return None if rows <= 1024 else padded(ceil_div(rows, 64), 128)
+
+
+def steps_per_graph(bytes_per_step: int) -> int:
+    """Enough steps to hide the ends of a graph, within 32 MiB for their records."""
+    return max(1, min(64, (32 << 20) // bytes_per_step))

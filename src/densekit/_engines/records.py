@@ -1,0 +1,81 @@
+"""Packs the structs of `_native/math/source.h`, which both native engines read."""
+
+import re
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from densekit._plan.inputs import SOURCE_TYPES, Dataset, Order, Settings
+from densekit._typing import Array
+
+_DATA = struct.Struct("=Qqqq6Q")
+_REST = struct.Struct("=qQqQ Q6d 3q4Q")
+TASK_BYTES = _DATA.size + _REST.size
+
+#: Makes a contiguous copy of a host array available to the engine, and returns its address there.
+Place = Callable[[Array], int]
+
+
+def struct_name(name: str) -> str:
+    """The native struct for a formula's name: `leaky_relu` is `LeakyRelu`."""
+    return re.sub(r"(?:^|_)(.)", lambda match: match[1].upper(), name)
+
+
+def pack_matrix(address: int, dtype: np.dtype[Any], strides: tuple[int, ...]) -> bytes:
+    """A `Data` that is only a dense matrix."""
+    return _DATA.pack(address, SOURCE_TYPES.index(dtype), *strides, *[0] * 6)
+
+
+def pack_data(
+    data: Dataset, dtype: np.dtype[Any], place: Place, dense: tuple[int, tuple[int, ...]] | None
+) -> bytes:
+    """A `Data`. `dense` is the address and strides of X if the engine can read it where it is."""
+
+    def optional(array: Array | None, as_type: Any) -> int:
+        return 0 if array is None else place(array.astype(as_type, copy=False))
+
+    X = data.X
+    row_starts = columns = 0
+    if sparse.issparse(X):
+        row_starts, columns = optional(X.indptr, np.int64), optional(X.indices, np.int32)
+        dense = place(X.data), (0, 0)
+    values, strides = dense or (place(X), (X.shape[1], 1))
+    has_labels = data.y is not None and data.y.ndim == 1
+    return _DATA.pack(
+        values,
+        SOURCE_TYPES.index(X.dtype),
+        *strides,
+        row_starts,
+        columns,
+        optional(data.shift, np.float64),
+        optional(data.scale, np.float64),
+        optional(data.y, np.int32 if has_labels else dtype),
+        optional(data.weights, np.float64),
+    )
+
+
+def pack_task(
+    data: bytes,
+    order: Order,
+    settings: Settings,
+    *,
+    rows: int,
+    batch: int,
+    first: int = 0,
+    steps_done: int = 0,
+    dropout: int = 0,
+    schedule: int = 0,
+    losses: int = 0,
+    output: int = 0,
+) -> bytes:
+    """A `Task`. `rows` is the address of `order.rows`; the last four are addresses too."""
+    moments = settings.moments
+    return data + _REST.pack(
+        *(order.count, rows, order.key is not None, order.key or 0),
+        *(settings.seed, settings.alpha, settings.max_norm, settings.label_smoothing),
+        *(moments.beta_1, moments.beta_2, moments.epsilon),
+        *(first, batch, steps_done, dropout, schedule, losses, output),
+    )

@@ -1,0 +1,1 @@
+"""Readers and model files. This package knows arrays and metadata, never models."""

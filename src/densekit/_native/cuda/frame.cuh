@@ -1,0 +1,86 @@
+// What every kernel is given, and how a kernel is made of jobs.
+//
+// A kernel runs one or more independent jobs, each on its own range of blocks. A job is a template
+// on two generated structs: `Plan`, which all kernels of a plan share, and its own configuration.
+// _engines/cuda/jobs.py describes their fields. Every job calls `await_previous_kernel` in every
+// thread, before it writes to global memory.
+#pragma once
+#include "cuda/memory.cuh"
+#include "math/source.h"
+
+namespace dk {
+
+// What the kernels of one step need to know, worked out before the first of them starts.
+template <class Real> struct Step {
+  Rates<Real> rates;
+  Real max_norm, label_smoothing;
+  i64 index, start; // the step's place in the task, and its first row's place in the order
+};
+
+template <bool condition, class Yes, class No> struct Choice {
+  using type = Yes;
+};
+template <class Yes, class No> struct Choice<false, Yes, No> {
+  using type = No;
+};
+
+template <class Plan> struct Frame {
+  using Precision = typename Plan::Precision;
+  using Real = typename Precision::Real;
+  using Operand = typename Precision::Operand;
+  template <class View> using Element = typename Choice<View::exact, Real, Operand>::type;
+
+  char *arena;       // the plan's buffers
+  Real *parameters;  // one model's, padded
+  Real *slots;       // the optimizer's, or the gradient if the plan updates nothing
+  Operand *operands; // the parameters as products read them: a bf16 copy, or the same memory
+  int slot, count;   // this step's place among those of one graph, and their number
+
+  template <class T> DK_INLINE T *at(i64 offset) const {
+    return reinterpret_cast<T *>(arena + offset);
+  }
+  template <class View> DK_INLINE Element<View> *view(int row = 0, int column = 0) const {
+    char *base = View::in_arena ? arena : reinterpret_cast<char *>(operands);
+    base += View::offset + (slot & 1) * i64(View::flip);
+    return reinterpret_cast<Element<View> *>(base) + row * i64(View::ld) + column;
+  }
+  DK_INLINE Frame later(int steps) const {
+    return {arena, parameters, slots, operands, slot + steps, count};
+  }
+
+  DK_INLINE const Task &task() const { return *at<Task>(Plan::task); }
+  DK_INLINE i64 &cursor() const { return *at<i64>(Plan::cursor); }
+  DK_INLINE Step<Real> &step() const { return at<Step<Real>>(Plan::steps)[slot]; }
+  DK_INLINE Dropout<Real> &dropout(int site) const {
+    return at<Dropout<Real>>(Plan::dropouts)[slot * Plan::sites + site];
+  }
+  // For each row of the batch, its row in the data, or -1 if the batch ends before it.
+  DK_INLINE int *indices() const { return at<int>(Plan::indices) + slot * i64(Plan::rows); }
+  DK_INLINE Real *row_losses() const { return at<Real>(Plan::row_losses) + slot * i64(Plan::rows); }
+  // For each block that updates weights, the sum of their squares.
+  DK_INLINE Real *squares() const {
+    return at<Real>(Plan::squares) + slot * i64(Plan::square_parts);
+  }
+
+  static_assert(sizeof(Step<Real>) <= Plan::step_bytes, "the arena's steps are too small");
+  static_assert(sizeof(Dropout<Real>) <= Plan::dropout_bytes, "the arena's dropouts are too small");
+  static_assert(sizeof(Task) == Plan::task_bytes, "the host packs a different Task");
+};
+
+template <class... Items> struct List {};
+
+template <class Plan, class Config, class... Rest>
+DK_INLINE void run_jobs(List<Config, Rest...>, const Frame<Plan> &frame, int block) {
+  if (sizeof...(Rest) == 0 || block < Config::blocks)
+    Config::template Code<Plan, Config>::run(frame, block);
+  else if constexpr (sizeof...(Rest) > 0)
+    run_jobs(List<Rest...>{}, frame, block - Config::blocks);
+}
+
+} // namespace dk
+
+#define DK_KERNEL(name, Plan, Jobs, blocks_per_sm)                                                 \
+  extern "C" __global__ void __launch_bounds__(dk::threads, blocks_per_sm)                         \
+      name(dk::Frame<Plan> frame) {                                                                \
+    dk::run_jobs(Jobs{}, frame, blockIdx.x);                                                       \
+  }

@@ -1,0 +1,97 @@
+// Makes one batch dense, scaled, dropped out and padded, whatever form the data is in.
+//
+// A warp takes up to 512 columns of one row. With `ahead` set, the job fills the next step's copy
+// of the input beside the current step's work, so no step waits for it.
+#pragma once
+#include "cuda/frame.cuh"
+
+namespace dk {
+
+template <class Plan, class C> struct Gather {
+  using Real = typename Frame<Plan>::Real;
+  static constexpr int span = 128 * C::quads, segments = ceil_div(C::Out::ld, span);
+
+  template <class S>
+  static DK_INLINE Quad<S> read_dense(const Data &data, const S *values, int row, int column) {
+    const S *p = values + row * data.row_stride + column * data.column_stride;
+    if (data.column_stride == 1 && column + 4 <= C::width && u64(p) % alignof(Quad<S>) == 0)
+      return load(p);
+    Quad<S> q;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      q[i] = column + i < C::width ? p[i * data.column_stride] : S(0);
+    return q;
+  }
+
+  template <class S>
+  static DK_INLINE Quad<S> read_sparse(const Data &data, const S *values, int row, int column) {
+    const i64 end = data.row_starts[row + 1];
+    i64 low = data.row_starts[row];
+    for (i64 high = end; low < high;) {
+      const i64 middle = (low + high) / 2;
+      if (data.columns[middle] < column)
+        low = middle + 1;
+      else
+        high = middle;
+    }
+    Quad<S> q;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      q[i] = low < end && data.columns[low] == column + i ? values[low++] : S(0);
+    return q;
+  }
+
+  template <class S>
+  static DK_INLINE void read(Quad<Real> (&out)[C::quads], const Data &data, const S *values,
+                             int row, int first) {
+    // As many loads are in flight as fit in 16 registers.
+    constexpr int group = sizeof(S) < 8 ? C::quads : 2;
+#pragma unroll
+    for (int q0 = 0; q0 < C::quads; q0 += group) {
+      Quad<S> raw[group];
+#pragma unroll
+      for (int q = q0; q < q0 + group && q < C::quads; q++)
+        if (const int column = first + 128 * q; column < C::width)
+          raw[q - q0] = data.row_starts ? read_sparse(data, values, row, column)
+                                        : read_dense(data, values, row, column);
+#pragma unroll
+      for (int q = q0; q < q0 + group && q < C::quads; q++)
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+          if (const int column = first + 128 * q + i; column < C::width) {
+            const S value = raw[q - q0][i];
+            out[q][i] = data.shift ? data.scaled<Real>(value, column) : Real(value);
+          }
+    }
+  }
+
+  static DK_INLINE void run(const Frame<Plan> &now, int block) {
+    const Frame<Plan> frame = now.later(C::ahead);
+    const int unit = block * warps + warp();
+    const int row = unit / segments, first = unit % segments * span + 4 * lane();
+    const bool active = frame.slot < frame.count;
+    Quad<Real> values[C::quads] = {};
+    if (const int index = active ? frame.indices()[row] : -1; index >= 0) {
+      const Data &data = frame.task().data;
+      data.visit([&](auto *source) { read(values, data, source, index, first); });
+      if constexpr (C::site >= 0) {
+        const Dropout<Real> dropout = frame.dropout(C::site);
+#pragma unroll
+        for (int q = 0; q < C::quads; q++) {
+          const Words draws = dropout.draws(row, first / 4 + 32 * q);
+#pragma unroll
+          for (int i = 0; i < 4; i++)
+            values[q][i] *= dropout.factor(draws.at[i]);
+        }
+      }
+    }
+    await_previous_kernel();
+#pragma unroll
+    for (int q = 0; q < C::quads; q++)
+      if (const int column = first + 128 * q; active && column < C::Out::ld)
+        store(frame.template view<typename C::Out>(row, column),
+              as_operand<typename Plan::Precision>(values[q]));
+  }
+};
+
+} // namespace dk

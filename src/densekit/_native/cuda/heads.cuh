@@ -1,0 +1,151 @@
+// What a warp does with one row of scores: take its loss, or hand it to the caller.
+//
+// A head's constructor reads only the task's data, so it may come before `await_previous_kernel`.
+#pragma once
+#include "cuda/frame.cuh"
+#include "math/losses.h"
+
+namespace dk {
+
+// A row of `width` scores. If the loss spans the row, each is read less their log-sum-exp.
+template <class Loss, int width, class Real> struct Scores {
+  static constexpr int lanes = ceil_div(width, 4);
+  const Real *row;
+  Real largest = 0, log_sum = 0;
+
+  DK_INLINE Scores(const Real *row) : row(row) {
+    if constexpr (Loss::takes_labels) {
+      Real top = row[0], sum = 0;
+      each([&](Real score) { top = larger(top, score); });
+      largest = across_lanes<lanes>(top, [](Real a, Real b) { return larger(a, b); });
+      each([&](Real score) { sum += exp(score); });
+      log_sum = log(warp_sum<lanes>(sum));
+    }
+  }
+
+  DK_INLINE Quad<Real> quad(int column) const {
+    Quad<Real> q = load(row + column);
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      q[i] = q[i] - largest - log_sum;
+    return q;
+  }
+
+  template <class F> DK_INLINE void each(F f) const {
+#pragma unroll 4
+    for (int first = 0; first < width; first += 128)
+      if (const int column = first + 4 * lane(); column < width) {
+        const Quad<Real> q = quad(column);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+          if (width % 4 == 0 || column + i < width)
+            f(q[i]);
+      }
+  }
+};
+
+template <class Plan, class C> struct RowLoss {
+  using Real = typename Frame<Plan>::Real;
+  using Operand = typename Frame<Plan>::Operand;
+  using Loss = typename C::Loss;
+
+  int row, label = -1;
+  const Real *targets = nullptr;
+  Quad<Real> first_targets;
+  Real weight = 0, smoothing;
+
+  RowLoss() = default;
+
+  DK_INLINE RowLoss(const Frame<Plan> &frame, int row) : row(row) {
+    smoothing = frame.step().label_smoothing;
+    if (const int index = frame.indices()[row]; index >= 0) {
+      const Data &data = frame.task().data;
+      weight = data.weights ? Real(data.weights[index]) : 1;
+      if constexpr (Loss::takes_labels)
+        label = static_cast<const int *>(data.y)[index];
+      else
+        targets = static_cast<const Real *>(data.y) + index * i64(C::width);
+    }
+    first_targets = read_targets(4 * lane());
+  }
+
+  DK_INLINE Quad<Real> read_targets(int column) const {
+    Quad<Real> y;
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      if constexpr (Loss::takes_labels)
+        y[i] = column + i == label;
+      else
+        y[i] = targets && column + i < C::width ? targets[column + i] : 0;
+    }
+    return y;
+  }
+
+  // Writes the row's delta to global memory, and to `copy` if that is given.
+  DK_INLINE void apply(const Frame<Plan> &frame, const Real *raw, Operand *copy) const {
+    using Row = Scores<Loss, C::width, Real>;
+    const Row scores(raw);
+    Real loss = 0;
+#pragma unroll 2
+    for (int first = 0; first < C::Delta::ld; first += 128)
+      if (const int column = first + 4 * lane(); column < C::Delta::ld) {
+        const Quad<Real> q = scores.quad(column);
+        const Quad<Real> y = first || Loss::takes_labels ? read_targets(column) : first_targets;
+        Quad<Real> delta = {};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+          if (column + i < C::width && weight != 0) {
+            const Real target = Loss::target(y[i], smoothing, C::width);
+            loss += Loss::value(q[i], target);
+            delta[i] = (Loss::mean(q[i]) - target) * weight;
+          }
+        delta = as_operand<typename Plan::Precision>(delta);
+        store(frame.template view<typename C::Delta>(row, column), delta);
+        if (copy)
+          store(copy + column, delta);
+      }
+    loss = warp_sum<Row::lanes>(loss);
+    if (lane() == 0)
+      frame.row_losses()[row] = loss * weight;
+  }
+};
+
+template <class Plan, class C> struct Output {
+  using Real = typename Frame<Plan>::Real;
+
+  Real *out = nullptr;
+
+  Output() = default;
+
+  DK_INLINE Output(const Frame<Plan> &frame, int row) {
+    if (frame.indices()[row] >= 0)
+      out = static_cast<Real *>(frame.task().output) + (frame.step().start + row) * C::width;
+  }
+
+  DK_INLINE void apply(const Frame<Plan> &, const Real *raw, void *) const {
+    const Scores<typename C::Loss, C::width, Real> scores(raw);
+    for (int column = 4 * lane(); out && column < C::width; column += 128) {
+      const Quad<Real> q = scores.quad(column);
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        if (column + i < C::width)
+          out[column + i] = C::Loss::mean(q[i]);
+    }
+  }
+};
+
+// The code of a configuration's nested `Head`.
+template <class Plan, class C>
+using HeadOf = typename C::Head::template Code<Plan, typename C::Head>;
+
+// A head as a job of its own, for scores in global memory.
+template <class Plan, class C> struct Rows {
+  static DK_INLINE void run(const Frame<Plan> &frame, int block) {
+    const int row = block * warps + warp();
+    const HeadOf<Plan, C> head(frame, row);
+    await_previous_kernel();
+    head.apply(frame, frame.template view<typename C::Scores>(row), nullptr);
+  }
+};
+
+} // namespace dk

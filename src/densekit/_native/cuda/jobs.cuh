@@ -1,0 +1,7 @@
+// All that a generated kernel may name.
+#pragma once
+#include "cuda/chain.cuh"
+#include "cuda/elementwise.cuh"
+#include "cuda/gather.cuh"
+#include "cuda/product.cuh"
+#include "cuda/steps.cuh"

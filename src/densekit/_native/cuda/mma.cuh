@@ -1,0 +1,102 @@
+// One warp's tensor-core product of operands in shared memory.
+#pragma once
+#include "cuda/memory.cuh"
+
+namespace dk {
+
+// An operand in shared memory. If `k_major`, k is the contiguous axis. `rounded` says that whoever
+// wrote it has already rounded it to TF32.
+//
+// A stride of an odd number of 16-byte units keeps `ldmatrix` free of bank conflicts, and one of an
+// odd multiple of 8 floats does the same for the plain loads of an operand that is not k-major.
+template <class Precision, bool k_major, int stride, bool rounded> struct SharedOperand {
+  using T = typename Precision::Operand;
+  const T *data;
+
+  // A fragment of 16 rows (four registers, the left operand) or 8 (two, the right) from `row`.
+  template <int n> DK_INLINE void fragment(u32 (&r)[n], int row, int k) const {
+    constexpr int rows = 4 * n, half = Precision::depth / 2;
+    const int l = lane();
+    if constexpr (k_major) {
+      load_matrices(r, data + (row + l % rows) * stride + k + l / rows % 2 * half);
+    } else if constexpr (sizeof(T) == 2) {
+      const int down = l % 8 + l / rows % 2 * 8, across = l % rows / 8 * 8;
+      load_matrices_transposed(r, data + (k + down) * stride + row + across);
+    } else {
+      const T *p = data + (k + l % 4) * stride + row + l / 4;
+#pragma unroll
+      for (int i = 0; i < n; i++)
+        r[i] = __float_as_uint(p[i / (n / 2) * half * stride + i % (n / 2) * 8]);
+    }
+    if constexpr (Precision::rounds && !rounded) {
+#pragma unroll
+      for (int i = 0; i < n; i++)
+        r[i] = round_to_tf32(__uint_as_float(r[i]));
+    }
+  }
+};
+
+template <int n> DK_INLINE void split_tf32(const u32 (&x)[n], u32 (&high)[n], u32 (&low)[n]) {
+#pragma unroll
+  for (int i = 0; i < n; i++) {
+    high[i] = round_to_tf32(__uint_as_float(x[i]));
+    low[i] = round_to_tf32(__uint_as_float(x[i]) - __uint_as_float(high[i]));
+  }
+}
+
+template <class Precision>
+DK_INLINE void multiply_add(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  if constexpr (Precision::splits) {
+    // float32 from three TF32 products. The running sum is kept outside the tensor cores, which
+    // truncate it.
+    u32 a_high[4], a_low[4], b_high[2], b_low[2];
+    split_tf32(a, a_high, a_low);
+    split_tf32(b, b_high, b_low);
+    float part[4] = {};
+    mma_tf32(part, a_low, b_high);
+    mma_tf32(part, a_high, b_low);
+    mma_tf32(part, a_high, b_high);
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      c[i] += part[i];
+  } else if constexpr (Precision::depth == 8) {
+    mma_tf32(c, a, b);
+  } else {
+    mma_bf16(c, a, b);
+  }
+}
+
+// The sums of an m x n tile, spread over a warp's registers.
+template <class Precision, int m, int n> struct WarpTile {
+  float sums[m / 16][n / 8][4] = {};
+
+  // Adds one instruction's depth, from `k`, of a[row...] times b[column...].
+  template <class A, class B> DK_INLINE void add(A a, int row, B b, int column, int k) {
+    u32 right[n / 8][2];
+#pragma unroll
+    for (int j = 0; j < n / 8; j++)
+      b.fragment(right[j], column + 8 * j, k);
+#pragma unroll
+    for (int i = 0; i < m / 16; i++) {
+      u32 left[4];
+      a.fragment(left, row + 16 * i, k);
+#pragma unroll
+      for (int j = 0; j < n / 8; j++)
+        multiply_add<Precision>(sums[i][j], left, right[j]);
+    }
+  }
+
+  // Calls f(row, column, the sum there, the sum in the next column) for this lane's share.
+  template <class F> DK_INLINE void each_pair(F f) const {
+#pragma unroll
+    for (int i = 0; i < m / 16; i++)
+#pragma unroll
+      for (int j = 0; j < n / 8; j++)
+#pragma unroll
+        for (int h = 0; h < 2; h++)
+          f(16 * i + 8 * h + lane() / 4, 8 * j + lane() % 4 * 2, sums[i][j][2 * h],
+            sums[i][j][2 * h + 1]);
+  }
+};
+
+} // namespace dk

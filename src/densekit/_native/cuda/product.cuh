@@ -1,0 +1,152 @@
+// A product with its epilogue: each block makes one tile of A times B.
+//
+// These products are too small to hide latency behind other work, so the block's warps also split
+// k among them, and as much of k as fits is requested at once. An operand that the previous kernel
+// does not write is requested while that kernel still runs.
+#pragma once
+#include "cuda/epilogues.cuh"
+#include "cuda/mma.cuh"
+
+namespace dk {
+
+template <class Plan, class C> struct Product {
+  using Precision = typename Plan::Precision;
+  using T = typename Precision::Operand;
+  using Epilogue = EpilogueOf<Plan, C>;
+  static constexpr int warps_k = warps / (C::warps_m * C::warps_n);
+  static constexpr int warp_m = C::tile_m / C::warps_m, warp_n = C::tile_n / C::warps_n;
+  static constexpr int slices = ceil_div(C::k, C::tile_k);
+  static constexpr int sums_stride = C::tile_n + 8;
+  static constexpr int quads = C::tile_m * C::tile_n / 4, own_quads = ceil_div(quads, threads);
+
+  // One operand's slices in shared memory: `extent` rows of the tile, of `limit` in the matrix.
+  template <class View, bool k_major, int extent, int limit> struct Slices {
+    static constexpr int stride = k_major ? C::tile_k + 16 / sizeof(T) : extent + 8;
+    static constexpr int size = (k_major ? extent : C::tile_k) * stride;
+    T *shared;
+    const T *global;
+    int first;
+
+    DK_INLINE void request(int slice) const {
+      T *to = shared + slice % C::stages * size;
+      const int k = slice * C::tile_k;
+      const int rows = limit % extent ? limit - first : extent;
+      const int depth = C::k % C::tile_k ? C::k - k : C::tile_k;
+      constexpr i64 ld = View::ld;
+      if constexpr (k_major)
+        stage<extent, C::tile_k, stride>(to, global + first * ld + k, ld, rows, depth);
+      else
+        stage<C::tile_k, extent, stride>(to, global + k * ld + first, ld, depth, rows);
+    }
+    DK_INLINE auto operator[](int slice) const {
+      return SharedOperand<Precision, k_major, stride, View::rounded>{shared +
+                                                                      slice % C::stages * size};
+    }
+  };
+  using A = Slices<typename C::A, C::a_k_major, C::tile_m, C::m>;
+  using B = Slices<typename C::B, C::b_k_major, C::tile_n, C::n>;
+
+  static_assert(C::stages * (A::size + B::size) * sizeof(T) <= C::shared_bytes, "slices overflow");
+  static_assert(warps_k * C::tile_m * sums_stride * 4 <= C::shared_bytes, "sums overflow");
+  static_assert(C::stages <= slices && (C::stages > 1 || slices == 1), "wrong number of stages");
+
+  // Calls f(i, row, column) for this thread's quads of the tile that lie inside the matrix.
+  template <class F> static DK_INLINE void each_quad(int m0, int n0, F f) {
+#pragma unroll
+    for (int i = 0; i < own_quads; i++) {
+      const u32 quad = i * threads + threadIdx.x;
+      const int row = quad / (C::tile_n / 4), column = quad % (C::tile_n / 4) * 4;
+      if ((quads % threads == 0 || quad < quads) && (C::m % C::tile_m == 0 || m0 + row < C::m) &&
+          (C::n % C::tile_n == 0 || n0 + column < C::n))
+        f(i, row, column);
+    }
+  }
+
+  static DK_INLINE void run(const Frame<Plan> &frame, int block) {
+    constexpr int tiles_n = ceil_div(C::n, C::tile_n);
+    const int m0 = block / tiles_n * C::tile_m, n0 = block % tiles_n * C::tile_n;
+    T *shared = reinterpret_cast<T *>(shared_memory());
+    const A a{shared, frame.template view<typename C::A>(), m0};
+    const B b{shared + C::stages * A::size, frame.template view<typename C::B>(), n0};
+    Epilogue epilogue(frame);
+    typename Epilogue::Fetched fetched[own_quads];
+    const auto prefetch = [&](int i, int row, int column) {
+      fetched[i] = epilogue.prefetch(m0 + row, n0 + column);
+    };
+
+#pragma unroll 1
+    for (int slice = 0; slice < C::stages; slice++) {
+      if constexpr (C::A::early)
+        a.request(slice);
+      if constexpr (C::B::early)
+        b.request(slice);
+    }
+    if constexpr (C::Epilogue::early)
+      each_quad(m0, n0, prefetch);
+    await_previous_kernel();
+#pragma unroll 1
+    for (int slice = 0; slice < C::stages; slice++) {
+      if constexpr (!C::A::early)
+        a.request(slice);
+      if constexpr (!C::B::early)
+        b.request(slice);
+      commit_copies();
+    }
+    if constexpr (!C::Epilogue::early)
+      each_quad(m0, n0, prefetch);
+
+    const int part = warp() % warps_k, place = warp() / warps_k;
+    const int row0 = place / C::warps_n * warp_m, column0 = place % C::warps_n * warp_n;
+    WarpTile<Precision, warp_m, warp_n> tile;
+#pragma unroll 1
+    for (int slice = 0; slice < slices; slice++) {
+      // A stage is refilled one barrier after it was read, so the first slice has one more group
+      // of copies behind it than the others have.
+      if (slice == 0)
+        await_copies<C::stages - 1>();
+      else
+        await_copies<(C::stages > 1 ? C::stages - 2 : 0)>();
+      __syncthreads();
+      if (slice > 0) {
+        if (const int next = slice - 1 + C::stages; next < slices) {
+          a.request(next);
+          b.request(next);
+        }
+        commit_copies();
+      }
+      constexpr int stride = warps_k * Precision::depth;
+      const int first = part * Precision::depth;
+      if (C::k % C::tile_k == 0 || slice + 1 < slices) {
+#pragma unroll(own_quads < 4 ? 4 : 2)
+        for (int k = 0; k < C::tile_k; k += stride)
+          tile.add(a[slice], row0, b[slice], column0, first + k);
+      } else {
+#pragma unroll 1
+        for (int k = first; k < C::k % C::tile_k; k += stride)
+          tile.add(a[slice], row0, b[slice], column0, k);
+      }
+    }
+
+    // The sums pass through shared memory, to add the warps' parts and to regroup them in quads.
+    struct alignas(8) Pair {
+      float left, right;
+    };
+    float *sums = reinterpret_cast<float *>(shared);
+    __syncthreads();
+    tile.each_pair([&](int row, int column, float left, float right) {
+      float *p = sums + (part * C::tile_m + row0 + row) * sums_stride + column0 + column;
+      *reinterpret_cast<Pair *>(p) = {left, right};
+    });
+    __syncthreads();
+    each_quad(m0, n0, [&](int i, int row, int column) {
+      Quad<float> sum = load(sums + row * sums_stride + column);
+#pragma unroll
+      for (int p = 1; p < warps_k; p++)
+        sum += load(sums + (p * C::tile_m + row) * sums_stride + column);
+      epilogue.apply(m0 + row, n0 + column, sum, fetched[i]);
+    });
+    epilogue.finish(block);
+  }
+};
+
+} // namespace dk

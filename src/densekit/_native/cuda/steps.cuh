@@ -1,0 +1,59 @@
+// The two ends of a graph, a block for each of its steps. They keep all that changes between
+// launches in device memory, so one graph serves any stretch of any epoch.
+#pragma once
+#include "cuda/frame.cuh"
+
+namespace dk {
+
+// Finds each step's rows, rates and random keys.
+template <class Plan, class C> struct Begin {
+  using Real = typename Frame<Plan>::Real;
+
+  static DK_INLINE void run(const Frame<Plan> &graph, int block) {
+    await_previous_kernel();
+    const Frame<Plan> frame = graph.later(block);
+    const Task &task = frame.task();
+    const i64 index = frame.cursor() + block, start = task.start(index);
+    const int rows = task.rows(index);
+    double weight = 0;
+    for (int i = threadIdx.x; i < Plan::rows; i += threads) {
+      const int row = i < rows ? task.order.row(start + i) : -1;
+      frame.indices()[i] = row;
+      if (row >= 0)
+        weight += task.data.weights ? task.data.weights[row] : 1;
+    }
+    weight = block_sum(weight);
+    const Settings &settings = task.settings;
+    if (threadIdx.x == 0)
+      frame.step() = {task.rates<Real>(index, weight), Real(settings.max_norm),
+                      Real(settings.label_smoothing), index, start};
+    for (int site = threadIdx.x; site < Plan::sites; site += threads)
+      frame.dropout(site) =
+          Dropout<Real>::make(task.dropout[site], settings.seed, task.steps_done + index, site);
+  }
+};
+
+// Adds up each step's loss, and moves the cursor past the graph's steps.
+template <class Plan, class C> struct End {
+  template <class Real> static DK_INLINE double total(const Real *parts, int count) {
+    double sum = 0;
+#pragma unroll 8
+    for (int i = threadIdx.x; i < count; i += threads)
+      sum += parts[i];
+    __syncthreads();
+    return block_sum(sum);
+  }
+
+  static DK_INLINE void run(const Frame<Plan> &graph, int block) {
+    await_previous_kernel();
+    const Frame<Plan> frame = graph.later(block);
+    const double loss = total(frame.row_losses(), Plan::rows);
+    const double squares = total(frame.squares(), Plan::square_parts);
+    if (threadIdx.x == 0 && frame.task().losses)
+      frame.task().report(frame.step().index, loss, squares, frame.step().rates.per_weight);
+    if (threadIdx.x == 0 && block == 0)
+      frame.cursor() += frame.count;
+  }
+};
+
+} // namespace dk

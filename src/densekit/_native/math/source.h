@@ -1,0 +1,95 @@
+// What the host hands a native engine: the data, the row order and a model's settings.
+// _engines/records.py packs these structs; every field is eight bytes wide.
+#pragma once
+#include "math/optimizers.h"
+#include "math/random.h"
+
+namespace dk {
+
+// In the order of SOURCE_TYPES in _plan/inputs.py.
+enum class Source : i64 { float64, float32, uint8, int32, int64 };
+
+struct Data {
+  const void *values;
+  Source source;
+  i64 row_stride, column_stride; // of dense values, in elements
+  const i64 *row_starts;         // with `columns`, a CSR matrix; null for dense values
+  const int *columns;
+  const double *shift, *scale; // both null, or one for each column
+  const void *y;               // int labels, or one number of the engine's type for each output
+  const double *weights;       // null if all are 1
+
+  // Calls `f` with `values` as a pointer of its real type.
+  template <class F> DK_INLINE void visit(F f) const {
+    switch (source) {
+    case Source::float64:
+      return f(static_cast<const double *>(values));
+    case Source::float32:
+      return f(static_cast<const float *>(values));
+    case Source::uint8:
+      return f(static_cast<const u8 *>(values));
+    case Source::int32:
+      return f(static_cast<const int *>(values));
+    case Source::int64:
+      return f(static_cast<const i64 *>(values));
+    }
+  }
+
+  // Scaling is done in double, so that a large offset costs no accuracy.
+  template <class T, class S> DK_INLINE T scaled(S value, int column) const {
+    return T((double(value) - shift[column]) * scale[column]);
+  }
+};
+
+struct Order {
+  i64 count;
+  const int *rows; // null for 0, 1, 2, ...
+  i64 keyed;
+  u64 key;
+
+  DK_INLINE int row(i64 position) const {
+    int place = keyed ? permute(u32(position), u32(count), key) : int(position);
+    return rows ? rows[place] : place;
+  }
+};
+
+struct Settings {
+  u64 seed;
+  double alpha, max_norm, label_smoothing, beta_1, beta_2, epsilon;
+};
+
+// A stretch of consecutive batches of one model.
+struct Task {
+  Data data;
+  Order order;
+  Settings settings;
+  i64 first;              // the first batch's place in the order, in batches
+  i64 batch;              // rows in a full batch
+  i64 steps_done;         // by this model, before the first batch
+  const double *dropout;  // a rate for each site
+  const double *schedule; // for each step: its size and its decay; null if nothing is updated
+  double *losses;         // for each step: the mean loss and the L2 penalty, or else the loss's sum
+  void *output;           // for each row: the plan's output
+
+  DK_INLINE i64 start(i64 step) const { return (first + step) * batch; }
+  DK_INLINE int rows(i64 step) const { return int(smaller(batch, order.count - start(step))); }
+
+  template <class T> DK_INLINE Rates<T> rates(i64 step, double total_weight) const {
+    const Settings &s = settings;
+    double size = 0, decay = 1, per_weight = 1;
+    if (schedule) {
+      size = schedule[2 * step];
+      decay = schedule[2 * step + 1];
+      per_weight = total_weight > 0 ? 1 / total_weight : 0;
+    }
+    return {T(size),         T(decay),    T(s.alpha),      T(per_weight), T(s.beta_1),
+            T(1 - s.beta_1), T(s.beta_2), T(1 - s.beta_2), T(s.epsilon)};
+  }
+
+  DK_INLINE void report(i64 step, double loss, double squares, double per_weight) const {
+    losses[2 * step] = loss * per_weight;
+    losses[2 * step + 1] = 0.5 * settings.alpha * squares * per_weight;
+  }
+};
+
+} // namespace dk
