@@ -1,0 +1,1 @@
+"""The native CPU engine: `_native/cpu`, driven from Python."""

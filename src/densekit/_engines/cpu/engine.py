@@ -1,0 +1,152 @@
+"""Hands stretches of steps to the C++ machine, which runs them with the GIL released."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, final
+
+import numpy as np
+from scipy import sparse
+
+from densekit._engines.base import HostEngine
+from densekit._engines.cpu import builds
+from densekit._engines.cpu.lowering import Form, lower
+from densekit._engines.cpu.threads import threads_for
+from densekit._engines.records import pack_data, pack_task
+from densekit._plan.inputs import Dataset, Order, Settings, Stretch
+from densekit._plan.network import Network
+from densekit._plan.primitives import Plan
+from densekit._typing import Array
+
+#: Below this share of non-zero values, the first layer multiplies the sparse rows themselves.
+_VERY_SPARSE = 0.05
+
+
+class _HostData:
+    """A packed `Data`, and the arrays that it points to."""
+
+    def __init__(self, data: Dataset, dtype: np.dtype[Any]) -> None:
+        X, in_place = data.X, None
+        self._arrays = [X]
+        if sparse.issparse(X):
+            special, form = X.nnz < _VERY_SPARSE * X.shape[0] * X.shape[1], Form.VERY_SPARSE
+        else:
+            special, form = X.dtype == dtype and X.strides[1] == X.itemsize, Form.READY
+            in_place = X.ctypes.data, tuple(stride // X.itemsize for stride in X.strides)
+        self.form = form if special and data.shift is None else Form.GENERAL
+        self.record = pack_data(data, dtype, self._place, in_place)
+
+    def _place(self, array: Array) -> int:
+        self._arrays.append(np.require(array, requirements=["C", "A"]))
+        return int(self._arrays[-1].ctypes.data)
+
+
+@final
+class NativeEngine(HostEngine):
+    name = "cpu"
+    flops_per_second = 3e10
+
+    def __init__(self, network: Network, precision: str, build: str | None = None) -> None:
+        super().__init__(network, precision)
+        self._build = build or builds.best()
+        self._held: dict[Dataset, _HostData] = {}
+        self._machines: dict[tuple[Plan, int, Form], Any] = {}
+
+    @contextmanager
+    def holding(self, *datasets: Dataset) -> Iterator[None]:
+        self._held = {data: _HostData(data, self.dtype) for data in datasets}
+        try:
+            yield
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._held.clear()
+        self._machines.clear()
+
+    def train(self, plan: Plan, data: Dataset, stretches: Sequence[Stretch]) -> list[Array]:
+        assert plan.optimizer is not None
+        state, results = self._state, []
+        for model, stretch in enumerate(stretches):
+            table = stretch.schedule(plan.optimizer, int(state.steps[model]))
+            results.append(np.empty_like(table))
+            slots = state.slots[model]
+            self._run(plan, data, stretch, model, slots, schedule=table, losses=results[-1])
+            state.steps[model] += len(table)
+        return results
+
+    def gradient(
+        self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
+    ) -> tuple[float, Array]:
+        gradient, loss = np.zeros(self.network.size, self.dtype), 0.0
+        for stretch in self._stretches(plan, order, settings):
+            losses = np.empty((len(stretch.rates), 2))
+            self._run(plan, data, stretch, model, gradient, losses=losses)
+            loss += float(losses[:, 0].sum())
+        return loss, gradient
+
+    def forward(self, plan: Plan, data: Dataset, order: Order, model: int = 0) -> Array:
+        result = np.empty((order.count, plan.output.width), self.dtype)
+        for stretch in self._stretches(plan, order, _NO_SETTINGS):
+            self._run(plan, data, stretch, model, None, output=result)
+        return result
+
+    def _stretches(self, plan: Plan, order: Order, settings: Settings) -> Iterator[Stretch]:
+        """A whole pass, in pieces between which Ctrl-C is answered."""
+        steps, most = -(-order.count // plan.batch), self.steps_per_call(plan)
+        for first in range(0, steps, most):
+            yield Stretch(settings, order, first, np.zeros(min(most, steps - first)))
+
+    def _run(
+        self,
+        plan: Plan,
+        data: Dataset,
+        stretch: Stretch,
+        model: int,
+        slots: Array | None,
+        **arrays: Array,
+    ) -> None:
+        held, order = self._held.get(data) or _HostData(data, self.dtype), stretch.order
+        if stretch.settings.dropout:
+            arrays["dropout"] = np.array(stretch.settings.dropout, np.float64)
+        rows = None if order.rows is None else np.ascontiguousarray(order.rows, np.int32)
+        task = pack_task(
+            held.record,
+            order,
+            stretch.settings,
+            rows=_address(rows),
+            batch=plan.batch,
+            first=stretch.first,
+            steps_done=int(self._state.steps[model]) + (0 if plan.optimizer else stretch.first),
+            **{name: _address(array) for name, array in arrays.items()},
+        )
+        parameters = _address(self._state.parameters[model])
+        machine = self._machine(plan, order.count, held.form)
+        machine.run(task, len(stretch.rates), parameters, _address(slots), self.network.size)
+
+    def _machine(self, plan: Plan, count: int, form: Form) -> Any:
+        rows = min(plan.batch, count)
+        machine = self._machines.get((plan, rows, form))
+        if machine is None:
+            program = lower(plan, rows, self._build, form)
+            gemm = None
+            if program.uses_blas:
+                from scipy.linalg import cython_blas
+
+                gemm = cython_blas.__pyx_capi__["dgemm" if self.dtype == np.float64 else "sgemm"]
+            # A fit's threads are started once, for many calls.
+            threads = threads_for(
+                plan.flops_per_row * rows, 1000 if self._held else -(-count // rows)
+            )
+            if program.uses_blas and self._build == "portable":
+                threads = 1  # BLAS has nearly all the work, and its threads would compete with ours
+            kind = getattr(builds.load(self._build), f"Machine{8 * self.dtype.itemsize}")
+            machine = kind(program.instructions, program.widths, rows, threads, gemm)
+            self._machines[plan, rows, form] = machine
+        return machine
+
+
+_NO_SETTINGS = Settings()
+
+
+def _address(array: Array | None) -> int:
+    return 0 if array is None else int(array.ctypes.data)

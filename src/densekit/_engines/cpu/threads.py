@@ -1,0 +1,33 @@
+"""How many threads a step should use."""
+
+from functools import cache
+
+from threadpoolctl import ThreadpoolController
+
+#: Each thread needs about this much of a step's arithmetic to be worth its hand-overs.
+_FLOPS_PER_THREAD = 5e6
+#: Starting a thread costs about as much as this.
+_FLOPS_TO_START = 5e7
+
+
+@cache
+def _pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def thread_limit() -> int:
+    """The lowest limit on any BLAS or OpenMP library, as `threadpoolctl` and joblib set them."""
+    limits = [pool.num_threads for pool in _pools().lib_controllers]
+    return max(1, min((limit for limit in limits if limit), default=_cores()))
+
+
+@cache
+def _cores() -> int:
+    from joblib import cpu_count
+
+    return int(cpu_count(only_physical_cores=True))
+
+
+def threads_for(flops_per_step: float, steps: int) -> int:
+    useful = int(min(flops_per_step / _FLOPS_PER_THREAD, flops_per_step * steps / _FLOPS_TO_START))
+    return 1 if useful < 2 else min(useful, thread_limit(), _cores())

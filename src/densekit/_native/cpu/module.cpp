@@ -1,0 +1,76 @@
+// The Python module. It is built once for each instruction set, under the name DK_MODULE.
+// Addresses cross as integers; _engines/cpu keeps what they point to alive.
+#include "cpu/machine.h"
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+namespace nb = nanobind;
+using namespace dk;
+
+namespace {
+
+template <class Record> std::vector<Record> unpack(const nb::bytes &packed) {
+  if (packed.size() % sizeof(Record))
+    throw std::invalid_argument("the Python and C++ halves of densekit do not match; reinstall it");
+  std::vector<Record> records(packed.size() / sizeof(Record));
+  memcpy(records.data(), packed.c_str(), packed.size());
+  return records;
+}
+
+// A type of this file alone, as the three builds may be loaded side by side.
+template <class T> struct DK_MODULE : Machine<T> {
+  using Machine<T>::Machine;
+};
+
+template <class T> void define_machine(nb::module_ &module, const char *name) {
+  using Own = DK_MODULE<T>;
+  nb::class_<Own>(module, name)
+      .def(
+          "__init__",
+          [](Own *self, nb::bytes program, const std::vector<int> &widths, int rows, int threads,
+             nb::object gemm) {
+            void *address = gemm.is_none() ? nullptr : nb::borrow<nb::capsule>(gemm).data();
+            new (self) Own(unpack<Instruction>(program), widths, rows, threads,
+                           reinterpret_cast<Gemm<T>>(address));
+          },
+          nb::arg("program"), nb::arg("widths"), nb::arg("rows"), nb::arg("threads"),
+          nb::arg("gemm").none())
+      .def("run", [](Own &self, nb::bytes packed, int steps, uintptr_t parameters, uintptr_t slots,
+                     i64 size) {
+        const Task task = unpack<Task>(packed).at(0);
+        const nb::gil_scoped_release released;
+        self.run(task, steps, reinterpret_cast<T *>(parameters), reinterpret_cast<T *>(slots),
+                 size);
+      });
+}
+
+// The builds that this CPU can run, best first.
+std::vector<std::string> supported_builds() {
+  std::vector<std::string> builds;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
+    builds.push_back("avx512");
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+      __builtin_cpu_supports("bmi"))
+    builds.push_back("avx2");
+#endif
+  builds.push_back("portable");
+  return builds;
+}
+
+} // namespace
+
+#define DK_NAME(Name) #Name,
+#define DK_DEFINE(name) NB_MODULE(name, module)
+DK_DEFINE(DK_MODULE) {
+  using Names = std::vector<std::string>;
+  define_machine<float>(module, "Machine32");
+  define_machine<double>(module, "Machine64");
+  module.def("supported_builds", supported_builds);
+  module.attr("activations") = Names{DK_ACTIVATIONS(DK_NAME)};
+  module.attr("losses") = Names{DK_LOSSES(DK_NAME)};
+  module.attr("optimizers") = Names{DK_OPTIMIZERS(DK_NAME)};
+}
