@@ -1,0 +1,1 @@
+"""The estimators, and the registry by which they are saved and loaded."""

@@ -1,0 +1,58 @@
+"""The engine that a model keeps between calls."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from densekit._engines import select
+from densekit._engines.base import Engine
+from densekit._plan.network import Network
+
+
+class EngineKeeper:
+    """Keeps a GPU's buffers and graphs for the next `predict` or `partial_fit`.
+
+    They are freed when it is closed or dropped. Threads take turns on a GPU; on the CPU each call
+    has an engine of its own.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._key: tuple[Network, str, str] | None = None
+        self._engine: Engine | None = None
+        #: The name of the engine that was last handed out.
+        self.last_used: str | None = None
+
+    @contextmanager
+    def using(self, network: Network, device: str, precision: str) -> Iterator[Engine]:
+        key = network, device, precision
+        if not device.startswith("cuda"):
+            engine = select.open_engine(*key)
+            self.last_used = engine.name
+            yield engine
+            return
+        with self._lock:
+            if self._engine is None or key != self._key:
+                self.close()
+                self._engine, self._key = select.open_engine(*key), key
+            self.last_used = self._engine.name
+            try:
+                yield self._engine
+            except BaseException:
+                self.close()
+                raise
+
+    def close(self) -> None:
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine is not None:
+                engine.close()
+
+
+def portable_choice(device: str, precision: str) -> tuple[str, str]:
+    """A stored model's device and precision, or the CPU's if they need a GPU that is absent."""
+    ordinal = select.gpu_ordinal(device)
+    needs_gpu = precision in select.GPU_PRECISIONS
+    if (ordinal is None and not needs_gpu) or select.why_no_gpu(ordinal or 0) is None:
+        return device, precision
+    return device if ordinal is None else "cpu", "auto" if needs_gpu else precision

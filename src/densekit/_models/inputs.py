@@ -1,0 +1,123 @@
+"""Checks what users pass, and brings it into a form that engines read, copying only if it must."""
+
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils.validation import _check_sample_weight, validate_data
+
+from densekit._engines import select
+from densekit._plan.inputs import SOURCE_TYPES, DeviceArray
+from densekit._typing import Array
+
+MOST_ROWS = 2**31 - 1
+#: Gathering rows from columns is slow, so a column-major array up to this size is copied.
+_REORDER_BYTES = 128 << 20
+_CHECKS = {"accept_sparse": "csr", "dtype": SOURCE_TYPES}
+
+
+def to_host(array: Any, name: str) -> Any:
+    """`array` itself, unless it is on a GPU."""
+    borrowed = select.borrow(array, name)
+    if borrowed is not None and len(borrowed.shape) not in (1, 2):
+        raise ValueError(f"{name} must have one or two dimensions, not the shape {borrowed.shape}.")
+    return array if borrowed is None else borrowed.to_host()
+
+
+def placed_like(array: Array, other: Any) -> Any:
+    """`array`, on the GPU of `other` and in its library if that is a GPU array."""
+    borrowed = select.borrow(other, "The prediction")
+    return array if borrowed is None else borrowed.upload_like(array)
+
+
+def check_features(model: Any, X: Any, *, reset: bool) -> Any:
+    """X, fit for a `Dataset`. Its width and column names are checked, or recorded if `reset`."""
+    if not reset and _is_plainly_valid(model, X):
+        return X
+    on_gpu = select.borrow(X, "X")
+    if on_gpu is not None:
+        return _check_gpu_features(model, on_gpu, reset=reset)
+    if isinstance(X, np.ndarray) and X.dtype == np.bool_:
+        X = X.view(np.uint8)
+    X = validate_data(model, X, reset=reset, **_CHECKS)
+    _check_row_count(X.shape[0])
+    if sparse.issparse(X):
+        return _canonical(X)
+    if not X.flags.aligned or (X.strides[1] != X.itemsize and X.nbytes <= _REORDER_BYTES):
+        return np.array(X, order="C")
+    return X
+
+
+def _is_plainly_valid(model: Any, X: Any) -> bool:
+    """Spares a small prediction the general checks, which take longer than it does."""
+    return (
+        type(X) is np.ndarray
+        and X.ndim == 2
+        and 0 < X.size < 1 << 16
+        and X.shape[1] == getattr(model, "n_features_in_", None)
+        and not hasattr(model, "feature_names_in_")
+        and X.dtype in SOURCE_TYPES
+        and X.flags.aligned
+        and bool(np.isfinite(X).all())
+    )
+
+
+def _check_row_count(rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise ValueError(f"X has {rows:,} rows, but densekit takes at most {MOST_ROWS:,} at once.")
+
+
+def _canonical(X: Any) -> Any:
+    """Engines trust a sparse matrix's indices, and search them."""
+    starts, columns = X.indptr, X.indices[: X.indptr[-1]]
+    in_order = starts[0] == 0 and starts[-1] <= len(X.data) and (np.diff(starts) >= 0).all()
+    if not in_order or (columns.size and not 0 <= columns.min() <= columns.max() < X.shape[1]):
+        raise ValueError("X is a damaged sparse matrix: its indices point outside it.")
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
+
+
+def _check_gpu_features(model: Any, X: DeviceArray, *, reset: bool) -> Any:
+    if len(X.shape) != 2 or 0 in X.shape:
+        raise ValueError(
+            f"Expected a 2D array with at least one row and column, got shape {X.shape}."
+        )
+    _check_row_count(X.shape[0])
+    validate_data(model, np.broadcast_to(0.0, X.shape), reset=reset, skip_check_array=True)
+    if not X.is_finite():
+        raise ValueError("Input X contains NaN or infinity.")
+    if model.device in ("cpu", "reference"):
+        return X.to_host()
+    if model.device not in ("auto", "cuda", f"cuda:{X.ordinal}"):
+        raise ValueError(f'X is on cuda:{X.ordinal}, but the model has device="{model.device}".')
+    return X
+
+
+def check_weights(weights: Any, rows: int) -> Array | None:
+    if weights is None:
+        return None
+    like = np.broadcast_to(0.0, (rows, 1))
+    weights = to_host(weights, "sample_weight")
+    return _check_sample_weight(weights, like, dtype=np.float64, ensure_non_negative=True)
+
+
+def choose_engine(
+    model: Any,
+    X: Any,
+    precision: str,
+    dtype: np.dtype[Any],
+    flops: float,
+    *,
+    predicting: bool = False,
+) -> tuple[str, str]:
+    """The device and precision for a job. An array on a GPU is used where it is."""
+    device = f"cuda:{X.ordinal}" if isinstance(X, DeviceArray) else model.device
+    return select.resolve(device, precision, dtype, flops, predicting=predicting)
+
+
+def beside(X: Any, training: Any) -> Any:
+    """Validation features where the engine that reads `training` can read them too."""
+    elsewhere = isinstance(X, DeviceArray) and X.ordinal != getattr(training, "ordinal", None)
+    return X.to_host() if elsewhere else X

@@ -1,0 +1,157 @@
+"""The rows of one fit: checked, encoded, weighted, split and scaled."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.model_selection import train_test_split
+from sklearn.utils.validation import check_array, check_consistent_length, column_or_1d
+
+from densekit._models import inputs
+from densekit._models.mlp.weights import Weights
+from densekit._models.scaling import fit_scaling
+from densekit._plan.inputs import Dataset, Order
+from densekit._training.stopping import Validation
+from densekit._typing import Array
+
+if TYPE_CHECKING:
+    from densekit._models.mlp.base import BaseMLP
+
+
+def class_indices(y: Array) -> Array:
+    """Each row's class, from a classifier's encoded targets: labels, or one logistic output."""
+    return y if y.ndim == 1 else y[:, 0].astype(np.intp)
+
+
+class Examples:
+    """The constructor learns the shapes, and `prepare` sets the rest. A split never copies X."""
+
+    training: Dataset
+    validation: Validation | None = None
+    #: The training rows, if some are held out.
+    rows: Array | None = None
+
+    def __init__(
+        self, model: "BaseMLP", given: tuple[Any, Any, Any], *, first: bool, incremental: bool
+    ) -> None:
+        self._model, self._first = model, first
+        self.X, y, weights = self._check(given, "y", reset=first)
+        self.count = int(self.X.shape[0])
+        model._learn_targets(y, first=first, incremental=incremental)
+        self._y = model._encode(y, "y")
+        self._class_weights = model._class_weights(self._y, weights, incremental=incremental)
+        self._weights = self._weighted(self._y, weights)
+        # Bytes that are about to be scaled are pixels or the like, and need no float64.
+        single = self.X.dtype == np.float32 or (self.X.dtype == np.uint8 and model.scaling)
+        self.dtype = np.dtype(np.float32 if single else np.float64)
+
+    def _check(
+        self, given: tuple[Any, Any, Any], name: str, *, reset: bool
+    ) -> tuple[Any, Array, Array | None]:
+        model = self._model
+        X, y, weights = given
+        if y is None:
+            raise ValueError(
+                f"This {type(model).__name__} estimator requires y to be passed, "
+                "but the target y is None."
+            )
+        X = inputs.check_features(model, X, reset=reset)
+        y = check_array(
+            inputs.to_host(y, name),
+            accept_sparse="csr",
+            ensure_2d=False,
+            dtype=None,
+            input_name=name,
+            estimator=model,
+        )
+        y = y.toarray() if sparse.issparse(y) else y
+        check_consistent_length(np.broadcast_to(0, X.shape[0]), y)
+        if y.ndim == 2 and y.shape[1] == 1:
+            y = column_or_1d(y, warn=True)
+        return X, y, inputs.check_weights(weights, len(y))
+
+    def _weighted(self, y: Array, weights: Array | None) -> Array | None:
+        if self._class_weights is None:
+            return weights
+        return self._class_weights[class_indices(y)] * (1 if weights is None else weights)
+
+    def prepare(
+        self, given: tuple[Any, Any, Any], random: np.random.RandomState, *, split: bool
+    ) -> None:
+        """`given` is the user's validation set, or Nones. Without one, `split` holds rows out."""
+        model, width = self._model, self.X.shape[1]
+        held_out = self._split(random) if split and given[0] is None else None
+        if self._first:
+            self._fit_scales()
+        self.training = model._dataset(self.X, width, self._scaled(self._y), self._weights)
+        _require_weight(self.training, self.rows, "training")
+        if given[0] is not None:
+            X, y, weights = self._check(given, "y_val", reset=False)
+            y = model._encode(y, "y_val")
+            data = model._dataset(
+                inputs.beside(X, self.X), width, self._scaled(y), self._weighted(y, weights)
+            )
+            self.validation = Validation(data, Order(len(y)), model._metric)
+        elif held_out is not None:
+            self.validation = Validation(
+                self.training, Order(len(held_out), held_out), model._metric
+            )
+        if self.validation:
+            _require_weight(self.validation.data, self.validation.order.rows, "validation")
+
+    def _split(self, random: np.random.RandomState) -> Array:
+        """scikit-learn's split, which is stratified only for two classes."""
+        model = self._model
+        binary = model.out_activation_ == "logistic" and model.n_outputs_ == 1
+        self.rows, held_out = train_test_split(
+            np.arange(self.count, dtype=np.int32),
+            random_state=random,
+            test_size=model.validation_fraction,
+            stratify=self._y[:, 0].astype(bool).astype(str) if binary else None,
+        )
+        if len(held_out) < 2:
+            raise ValueError(
+                "The validation set is too small. Increase 'validation_fraction' or the size of "
+                "your dataset."
+            )
+        self.count -= len(held_out)
+        return held_out
+
+    def _fit_scales(self) -> None:
+        model = self._model
+        model.feature_mean_ = model.feature_scale_ = model._target_scaling = None
+        if model.scaling:
+            model.feature_mean_, model.feature_scale_ = fit_scaling(
+                model.scaling, self.X, self.rows
+            )
+            if model.out_activation_ == "identity":
+                model._target_scaling = fit_scaling("standard", self._y, self.rows)
+
+    @property
+    def _target_scaling(self) -> tuple[Array, Array] | None:
+        return getattr(self._model, "_target_scaling", None)
+
+    def _scaled(self, y: Array) -> Array:
+        if self._target_scaling is None:
+            return y
+        mean, scale = self._target_scaling
+        return (y - mean) / scale
+
+    def standardise_outputs(self, weights: Weights) -> None:
+        """Makes a fitted network predict the scaled targets that training uses."""
+        if self._target_scaling is not None:
+            mean, scale = self._target_scaling
+            weights.rescale_outputs(-mean / scale, 1 / scale)
+
+    def restore_outputs(self, weights: Weights) -> None:
+        """Makes a trained network predict in the targets' own units."""
+        if self._target_scaling is not None:
+            weights.rescale_outputs(*self._target_scaling)
+
+
+def _require_weight(data: Dataset, rows: Array | None, name: str) -> None:
+    if (
+        data.weights is not None
+        and not (data.weights if rows is None else data.weights[rows]).any()
+    ):
+        raise ValueError(f"Every {name} row has a weight of zero.")

@@ -1,0 +1,270 @@
+"""One call of `fit` or `partial_fit`: from the user's arguments to the loop, and back."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+
+from densekit._engines.base import Engine
+from densekit._math.optimizers import OPTIMIZERS, Moments
+from densekit._models import inputs
+from densekit._models.mlp import reports
+from densekit._models.mlp.examples import Examples
+from densekit._models.mlp.weights import Weights, initial_parameters
+from densekit._plan.backprop import training_plan
+from densekit._plan.inputs import Order, Settings, State
+from densekit._training import lbfgs, orders
+from densekit._training.loop import Ending, Loop, Observer
+from densekit._training.schedules import Schedule
+from densekit._training.stopping import History, Patience
+from densekit._typing import Array
+
+if TYPE_CHECKING:
+    from densekit._models.mlp.base import BaseMLP
+
+_NOT_FOR_LBFGS = ("dropout", "input_dropout", "weight_decay", "max_norm")
+
+
+class Fitting:
+    """Draws from `random_state` in scikit-learn's order: weights, then the split, then shuffles."""
+
+    def __init__(self, model: "BaseMLP", *, incremental: bool, observer: Observer | None) -> None:
+        self.model = model
+        self.incremental = incremental
+        self.observer = observer or (reports.Printer() if model.verbose else Observer())
+        self.first = not hasattr(model, "coefs_") or not (model.warm_start or incremental)
+        self.random = check_random_state(model.random_state)
+        self.warnings: list[Warning] = []
+        self.optimizer: str | None = {
+            "sgd": "nesterov" if model.nesterovs_momentum else "momentum",
+            "adam": "adam",
+        }.get(model.solver)
+
+    def run(self, training: tuple[Any, Any, Any], validation: tuple[Any, Any, Any]) -> None:
+        model = self.model
+        self._check_combinations(validation)
+        hidden = model._hidden_widths()
+        if self.first:
+            for name in set(model._stored.values()) - {"classes_"}:
+                model.__dict__.pop(name, None)
+        self.examples = examples = Examples(
+            model, training, first=self.first, incremental=self.incremental
+        )
+        widths = (examples.X.shape[1], *hidden, model.n_outputs_)
+        network = model._network(widths)
+        # With several outputs scikit-learn reports the mean squared error but descends on the sum.
+        self.loss_scale = 1 / widths[-1] if network.loss == "squared" else 1.0
+        dtype = examples.dtype if self.first else model._weights().flat.dtype
+        flops = (
+            6.0 * network.size * examples.X.shape[0] * (1 if self.incremental else model.max_iter)
+        )
+        # Rounding errors would derail L-BFGS's line search.
+        exact = model.precision == "auto" and self.optimizer is None
+        choice = inputs.choose_engine(
+            model, examples.X, "float64" if exact else model.precision, dtype, flops
+        )
+        with model._keeper.using(network, *choice) as engine:
+            engine.require_room(OPTIMIZERS[self.optimizer].slots if self.optimizer else 1)
+            parameters = self._starting_parameters(engine, dtype)
+            examples.prepare(
+                validation, self.random, split=bool(self.optimizer and model.early_stopping)
+            )
+            if not self.first:
+                examples.standardise_outputs(Weights.of(widths, parameters))
+            model.engine_, model.n_layers_ = engine.name, len(widths)
+            train = self._descend if self.optimizer else self._minimize
+            weights = Weights.of(widths, train(engine, parameters).astype(dtype, copy=False))
+        if not self.incremental:
+            model.close()
+        examples.restore_outputs(weights)
+        if not np.isfinite(weights.flat).all():
+            raise ValueError(reports.diverged_error(model))
+        model._show(weights)
+        if not self.incremental and (
+            warning := reports.one_class_warning(model, examples.training)
+        ):
+            self.warnings.append(warning)
+
+    def warn(self) -> None:
+        """Comes last, so that a warning raised as an error leaves a fitted model."""
+        for warning in self.warnings:
+            warnings.warn(warning, stacklevel=4)
+
+    def _check_combinations(self, validation: tuple[Any, Any, Any]) -> None:
+        model = self.model
+        X_val, y_val, weights = (part is not None for part in validation)
+        if X_val != y_val or (weights and not X_val):
+            raise ValueError("A validation set needs both X_val and y_val.")
+        if self.incremental and model.early_stopping:
+            raise ValueError("partial_fit does not support early_stopping=True")
+        unusable = [name for name in _NOT_FOR_LBFGS if getattr(model, name)] + ["X_val"] * X_val
+        if self.optimizer is None and unusable:
+            raise ValueError(
+                f'solver="lbfgs" cannot use {" or ".join(unusable)}. Use "adam" or "sgd".'
+            )
+
+    def _starting_parameters(self, engine: Engine, dtype: np.dtype[Any]) -> Array:
+        model, network = self.model, engine.network
+        if self.first:
+            return initial_parameters(network, model.activation, self.random, dtype)
+        weights = model._weights()
+        if weights.widths != network.widths:
+            raise ValueError(
+                f"The model has layers of {weights.widths} units, so it cannot go on training as "
+                f"{network.widths}. Restore hidden_layer_sizes, or call fit with warm_start=False."
+            )
+        return weights.flat.copy()
+
+    def _settings(self, engine: Engine) -> Settings:
+        model = self.model
+        beta_1 = model.beta_1 if self.optimizer == "adam" else model.momentum
+        dropout = (
+            float(model.input_dropout),
+            *[float(model.dropout)] * len(engine.network.activations),
+        )
+        return Settings(
+            alpha=float(model.alpha),
+            weight_decay=float(model.weight_decay),
+            max_norm=float(model.max_norm or np.inf),
+            label_smoothing=float(getattr(model, "label_smoothing", 0)),
+            moments=Moments(float(beta_1), float(model.beta_2), float(model.epsilon)),
+            dropout=dropout,
+        )
+
+    def _minimize(self, engine: Engine, parameters: Array) -> Array:
+        model = self.model
+        objective = lbfgs.Objective(
+            engine, self.examples.training, self._settings(engine), self.loss_scale
+        )
+        result = lbfgs.minimize(
+            objective, parameters, max_iter=model.max_iter, max_fun=model.max_fun, tol=model.tol
+        )
+        model.n_iter_, model.loss_ = min(int(result.nit), model.max_iter), float(result.fun)
+        model.t_ = getattr(model, "t_", 0)
+        model.__dict__.pop("_optimizer_state", None)
+        if result.status != 0:
+            self.warnings.append(reports.lbfgs_warning(result, model.n_iter_))
+        return result.x
+
+    def _descend(self, engine: Engine, parameters: Array) -> Array:
+        model, examples = self.model, self.examples
+        history, settings = self._history(), self._settings(engine)
+        sites = [site for site, rate in enumerate(settings.dropout) if rate]
+        if sites:  # the rows seen make a warm start drop other units than the fit before it
+            settings = replace(settings, seed=orders.draw_key(self.random) ^ history.rows_seen)
+        limited = model.max_norm is not None
+        state, cuts = self._state(parameters)
+        watches = f"validation {model.monitor}" if model.early_stopping else "training loss"
+        loop = Loop(
+            engine=engine,
+            plan=training_plan(
+                engine.network, self._batch(), self.optimizer, dropout_sites=sites, max_norm=limited
+            ),
+            data=examples.training,
+            rows=examples.count,
+            orders=self._orders(engine),
+            settings=settings,
+            schedule=self._schedule(cuts),
+            patience=Patience(watches, model.tol, model.n_iter_no_change),
+            history=history,
+            observer=self.observer,
+            validation=examples.validation,
+            loss_scale=self.loss_scale,
+        )
+        state, ending = loop.run(state)
+        self._record(loop, state)
+        if ending is Ending.DIVERGED and model.early_stopping:
+            self.warnings.append(reports.diverged_warning(model, loop.patience.best_epoch(history)))
+        elif ending is Ending.INTERRUPTED:
+            self.warnings.append(reports.Interrupted("Training interrupted by user."))
+        elif (
+            ending is Ending.OUT_OF_EPOCHS
+            and not self.incremental
+            and loop.schedule.kind != "cosine"
+        ):
+            self.warnings.append(
+                ConvergenceWarning(
+                    f"Stochastic Optimizer: Maximum iterations ({model.max_iter}) reached and the "
+                    "optimization hasn't converged yet."
+                )
+            )
+        return state.parameters[0]
+
+    def _batch(self) -> int:
+        asked, rows = self.model.batch_size, self.examples.count
+        if asked != "auto" and asked > rows:
+            message = (
+                f"Got `batch_size` larger than sample size. It is going to be clipped to {rows}."
+            )
+            self.warnings.append(UserWarning(message))
+        return min(200 if asked == "auto" else int(asked), rows)
+
+    def _orders(self, engine: Engine) -> Iterator[Order]:
+        count, rows = self.examples.count, self.examples.rows
+        if not self.model.shuffle:
+            return orders.fixed(count, rows)
+        keyed = engine.on_gpu and engine.precision != "float64"
+        return (orders.keyed if keyed else orders.shuffled)(count, rows, self.random)
+
+    def _schedule(self, cuts: int) -> Schedule:
+        model, kind = self.model, self.model.learning_rate
+        applies = not self.incremental if kind == "cosine" else model.solver == "sgd"
+        epochs = 1 if self.incremental else model.max_iter
+        return Schedule(
+            kind if applies else "constant",
+            float(model.learning_rate_init),
+            epochs,
+            model.power_t,
+            cuts,
+        )
+
+    def _state(self, parameters: Array) -> tuple[State, int]:
+        """The optimizer's state and the schedule's cuts, which only `partial_fit` carries on."""
+        state = State.fresh(parameters[None], self.optimizer)
+        kept = getattr(self.model, "_optimizer_state", None)
+        if not (self.incremental and kept and kept["slots"].shape == state.slots[0].shape):
+            return state, 0
+        state.slots[0], state.steps[0] = kept["slots"], kept["steps"]
+        return state, kept["rate_cuts"]
+
+    def _history(self) -> History:
+        model = self.model
+
+        def curve(name: str) -> list[float]:
+            return list(getattr(model, name, None) or ())
+
+        scores, losses = curve("validation_scores_"), curve("validation_loss_curve_")
+        stale = getattr(model, "_no_improvement_count", 0)
+        # Scores that never chose the weights must not stand as early stopping's best.
+        if model.early_stopping and getattr(model, "best_validation_score_", None) is None:
+            scores, losses, stale = [], [], 0
+        return History(getattr(model, "t_", 0), curve("loss_curve_"), scores, losses, stale)
+
+    def _record(self, loop: Loop, state: State) -> None:
+        model, history = self.model, loop.history
+        model.n_iter_, model.t_ = loop.epochs_run, history.rows_seen
+        model.loss_curve_ = history.losses
+        model.loss_ = history.losses[-1] if history.losses else np.nan
+        model.validation_scores_ = history.validation_scores or None
+        model.validation_loss_curve_ = history.validation_losses or None
+        model.best_loss_ = model.best_validation_score_ = model.best_validation_loss_ = None
+        best = loop.patience.best_epoch(history)
+        if not model.early_stopping:
+            model.best_loss_ = np.inf if best is None else history.losses[best]
+        else:
+            model.best_validation_score_ = (
+                -np.inf if best is None else history.validation_scores[best]
+            )
+            model.best_validation_loss_ = (
+                np.inf if best is None else history.validation_losses[best]
+            )
+        model._no_improvement_count = history.stale_epochs
+        model._optimizer_state = {
+            "slots": state.slots[0],
+            "steps": int(state.steps[0]),
+            "rate_cuts": loop.schedule.cuts,
+        }

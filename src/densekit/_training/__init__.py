@@ -1,0 +1,1 @@
+"""The one epoch loop and what steers it: schedules, row order, stopping; and L-BFGS."""

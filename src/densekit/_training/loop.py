@@ -1,0 +1,135 @@
+"""The one epoch loop."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import numpy as np
+
+from densekit._engines.base import Engine
+from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
+from densekit._plan.primitives import Plan
+from densekit._training.schedules import Schedule
+from densekit._training.stopping import History, Patience, Validation
+
+
+class Ending(Enum):
+    OUT_OF_EPOCHS = auto()
+    CONVERGED = auto()
+    DIVERGED = auto()
+    INTERRUPTED = auto()
+
+
+class Observer:
+    """Hears how training goes. This one does nothing with it."""
+
+    def started(self, engine: str, epochs: int, rows: int) -> None:
+        """The data is in place, and each of at most `epochs` will have `rows`."""
+
+    def advanced(self, rows: int) -> None:
+        """More rows have been trained on."""
+
+    def epoch_ended(self, number: int, loss: float, score: float | None) -> None:
+        """`number` counts from 1. `score` is the validation set's, if there is one."""
+
+    def reached_plateau(self, patience: Patience, schedule: Schedule, *, stopping: bool) -> None:
+        """Patience has run out. Unless training is `stopping`, the schedule has cut the rate."""
+
+
+@dataclass(kw_only=True)
+class Loop:
+    """Trains one model. `history` and `schedule` are updated in place."""
+
+    engine: Engine
+    plan: Plan
+    data: Dataset
+    rows: int
+    orders: Iterator[Order]
+    settings: Settings
+    schedule: Schedule
+    patience: Patience
+    history: History
+    observer: Observer
+    validation: Validation | None = None
+    #: A factor on the losses that are reported and watched. The gradient does not have it.
+    loss_scale: float = 1.0
+    epochs_run: int = 0
+
+    def run(self, state: State) -> tuple[State, Ending]:
+        """Runs the schedule's epochs. If patience keeps the best, those parameters are returned."""
+        engine = self.engine
+        self._best = state.parameters.copy() if self.patience.keeps_best else None
+        best_epoch = self.patience.best_epoch(self.history)
+        self._lowest = (
+            math.inf if best_epoch is None else self.patience.costs(self.history)[best_epoch]
+        )
+        self._has_stepped = bool(state.steps.any())
+        engine.write(state)
+        with engine.holding(self.data, *([self.validation.data] if self.validation else [])):
+            try:
+                ending = self._epochs()
+            except KeyboardInterrupt:
+                ending = Ending.INTERRUPTED
+        state = engine.read()
+        if not np.isfinite(state.parameters).all():
+            ending = Ending.DIVERGED
+            state = State.fresh(state.parameters, self.plan.optimizer)
+        if self._best is not None:
+            state.parameters = self._best
+        return state, ending
+
+    def _epochs(self) -> Ending:
+        history, observer = self.history, self.observer
+        observer.started(self.engine.name, self.schedule.epochs, self.rows)
+        while self.epochs_run < self.schedule.epochs:
+            loss = self._epoch()
+            self.epochs_run += 1
+            history.rows_seen += self.rows
+            history.losses.append(loss)
+            score = None
+            if self.validation:
+                score, validation_loss = self.validation.measure(self.engine)
+                history.validation_scores.append(score)
+                history.validation_losses.append(validation_loss * self.loss_scale)
+            observer.epoch_ended(self.epochs_run, loss, score)
+            if not math.isfinite(loss) and not np.isfinite(self.engine.read_parameters()).all():
+                return Ending.DIVERGED
+            if self._has_plateaued():
+                stopping = not self.schedule.cut()
+                observer.reached_plateau(self.patience, self.schedule, stopping=stopping)
+                if stopping:
+                    return Ending.CONVERGED
+                history.stale_epochs = 0
+        return Ending.OUT_OF_EPOCHS
+
+    def _epoch(self) -> float:
+        """One pass over the rows, in stretches short enough for Ctrl-C. Returns its mean loss."""
+        batch, order = self.plan.batch, next(self.orders)
+        steps = -(-self.rows // batch)
+        rows_seen = self.history.rows_seen if self._has_stepped else 0
+        rates = self.schedule.rates(self.epochs_run, steps, rows_seen)
+        self._has_stepped = True
+        most = self.engine.steps_per_call(self.plan)
+        total = 0.0
+        for first in range(0, steps, most):
+            stretch = Stretch(self.settings, order, first, rates[first : first + most])
+            (parts,) = self.engine.train(self.plan, self.data, [stretch])
+            rows = min(len(parts) * batch, self.rows - first * batch)
+            sizes = np.full(len(parts), float(batch))
+            sizes[-1] -= len(parts) * batch - rows
+            with np.errstate(all="ignore"):
+                loss, penalty = (sizes @ parts).tolist()
+            total += loss * self.loss_scale + penalty
+            self.observer.advanced(rows)
+        return total / self.rows
+
+    def _has_plateaued(self) -> bool:
+        history, cost = self.history, self.patience.latest(self.history)
+        improved = cost <= self._lowest - self.patience.tolerance
+        history.stale_epochs = 0 if improved else history.stale_epochs + 1
+        if cost < self._lowest:
+            self._lowest = cost
+            if self.patience.keeps_best:
+                self._best = self.engine.read_parameters()
+        return history.stale_epochs > self.patience.epochs

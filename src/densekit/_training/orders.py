@@ -1,0 +1,31 @@
+"""The order of rows in each epoch. `rows` picks the training rows, if not all are."""
+
+from collections.abc import Iterator
+from itertools import repeat
+
+import numpy as np
+
+from densekit._plan.inputs import Order
+from densekit._typing import Array
+
+
+def draw_key(random: np.random.RandomState) -> int:
+    return int.from_bytes(random.bytes(8), "little")
+
+
+def fixed(count: int, rows: Array | None) -> Iterator[Order]:
+    return repeat(Order(count, rows))
+
+
+def keyed(count: int, rows: Array | None, random: np.random.RandomState) -> Iterator[Order]:
+    """Permutations that the engine computes. Shuffling on the host can outlast a GPU's epoch."""
+    while True:
+        yield Order(count, rows, draw_key(random))
+
+
+def shuffled(count: int, rows: Array | None, random: np.random.RandomState) -> Iterator[Order]:
+    """scikit-learn's orders: each epoch permutes the one before."""
+    current = np.arange(count, dtype=np.int32) if rows is None else rows
+    while True:
+        current = current[random.permutation(count)]
+        yield Order(count, current)

@@ -1,0 +1,42 @@
+"""Learning rates over time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from densekit._typing import Array
+
+SCHEDULES = ("constant", "invscaling", "adaptive", "cosine")
+_SMALLEST_ADAPTIVE_RATE = 1e-6
+
+
+@dataclass
+class Schedule:
+    """`cosine` falls step by step, to zero after `epochs`. The others change between epochs."""
+
+    kind: str
+    initial: float
+    epochs: int
+    power: float = 0.5
+    #: How many times `adaptive` has divided the rate by 5.
+    cuts: int = 0
+
+    def rates(self, epoch: int, steps: int, rows_seen: int) -> Array:
+        """The rate of each of an epoch's `steps`."""
+        if self.kind == "cosine":
+            progress = (epoch + np.arange(steps) / steps) / self.epochs
+            return self.initial * (0.5 + 0.5 * np.cos(np.pi * progress))
+        if self.kind == "invscaling":
+            return np.full(steps, self.initial / (rows_seen + 1) ** self.power)
+        return np.full(steps, self.plateau_rate)
+
+    @property
+    def plateau_rate(self) -> float:
+        return self.initial / 5.0**self.cuts if self.kind == "adaptive" else self.initial
+
+    def cut(self) -> bool:
+        """Answers a plateau with a lower rate. False if this schedule has none to offer."""
+        if self.kind != "adaptive" or self.plateau_rate <= _SMALLEST_ADAPTIVE_RATE:
+            return False
+        self.cuts += 1
+        return True
