@@ -1,0 +1,5 @@
+"""`python -m densekit`."""
+
+from densekit._cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The command line. `main` declares it; the other modules are imported when a command runs."""

@@ -1,0 +1,95 @@
+"""Reads IDX, NPY and NPZ files, plain or gzipped. Content decides the kind, not the name."""
+
+import gzip
+import math
+import tokenize
+import zipfile
+import zlib
+from pathlib import Path
+from typing import IO, cast
+
+import numpy as np
+
+from densekit._typing import Array
+
+_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_PIECE_BYTES = 16 << 20
+_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, tokenize.TokenError)
+
+
+def read_arrays(path: Path) -> Array | dict[str, Array]:
+    """The array in an IDX or NPY file, or those in an NPZ file by name."""
+    try:
+        with _open(path) as file:
+            magic = file.read(6)
+            file.seek(0)
+            if magic.startswith(b"PK"):
+                return _read_npz(file)
+            if magic == b"\x93NUMPY":
+                return _read_npy(file)
+            if magic[:2] == b"\0\0" and magic[2:3] and magic[2] in _IDX_TYPES:
+                return _read_idx(file)
+    except _DAMAGE as error:
+        raise ValueError(f"{path} is truncated or damaged ({error}).") from None
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
+    raise ValueError(f"{path} is {'not an IDX, NPY or NPZ file' if magic else 'empty'}.")
+
+
+def _open(path: Path) -> IO[bytes]:
+    with path.open("rb") as file:
+        compressed = file.read(2) == b"\x1f\x8b"
+    return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")
+
+
+def _read_values(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
+    """Reads in pieces, so that a header's claim takes no memory until the data bears it out."""
+    size = math.prod(shape) * dtype.itemsize
+    content = bytearray()
+    while piece := file.read(min(_PIECE_BYTES, size + 1 - len(content))):
+        content += piece
+    if len(content) < size:
+        raise ValueError(
+            f"it is truncated. Its header gives the shape {shape}, which is {size:,} bytes, but "
+            f"{len(content):,} follow."
+        )
+    if len(content) > size:
+        raise ValueError(f"it has more data than the shape {shape} in its header.")
+    return np.frombuffer(content, dtype).astype(dtype.newbyteorder("="), copy=False)
+
+
+def _read_idx(file: IO[bytes]) -> Array:
+    header = file.read(4).ljust(4, b"\1")
+    sizes = file.read(4 * header[3])
+    if len(sizes) < 4 * header[3]:
+        raise ValueError("it is truncated inside its header.")
+    shape = tuple(np.frombuffer(sizes, ">u4").tolist())
+    return _read_values(file, shape, np.dtype(_IDX_TYPES[header[2]])).reshape(shape)
+
+
+def _read_npy(file: IO[bytes]) -> Array:
+    npy = np.lib.format
+    first_version = npy.read_magic(file) == (1, 0)
+    read_header = npy.read_array_header_1_0 if first_version else npy.read_array_header_2_0
+    shape, by_columns, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError(
+            "it holds pickled Python objects, which could run code. Save numbers or fixed-width "
+            "text instead, for example with array.astype(str)."
+        )
+    return _read_values(file, shape, dtype).reshape(shape, order="F" if by_columns else "C")
+
+
+def _read_npz(file: IO[bytes]) -> dict[str, Array]:
+    arrays = {}
+    try:
+        with zipfile.ZipFile(file) as archive:
+            for name in archive.namelist():
+                if name.endswith(".npy") and not name.startswith("__MACOSX/"):
+                    with archive.open(name) as member:
+                        arrays[Path(name).stem] = _read_npy(member)
+    except (RuntimeError, OSError) as error:  # encrypted, an unknown compression, a wild offset
+        raise ValueError(f"it is a zip file that cannot be unpacked ({error}).") from None
+    if not arrays:
+        raise ValueError("it is a zip file with no NPY arrays in it.")
+    return arrays
