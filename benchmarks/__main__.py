@@ -1,0 +1,4 @@
+from benchmarks.steps import main
+
+if __name__ == "__main__":
+    main()

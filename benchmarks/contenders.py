@@ -1,0 +1,183 @@
+"""densekit and its peers. Each takes a workload and a device, and returns a `Fit`."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.workloads import LEARNING_RATE, Workload
+
+#: Trains from the initial weights for some epochs, waits for the end, and returns the last epoch's
+#: mean loss.
+Fit = Callable[[int], float]
+
+
+def _estimator(module: Any, w: Workload, **extra: Any) -> Fit:
+    X, y = w.data()
+    y = y.ravel() if y.shape[1:] == (1,) else y
+    kind = module.MLPRegressor if w.regression else module.MLPClassifier
+    model = kind(
+        hidden_layer_sizes=w.widths[1:-1],
+        activation=w.activation,
+        batch_size=w.batch,
+        learning_rate_init=LEARNING_RATE,
+        alpha=0,
+        n_iter_no_change=np.inf,
+        random_state=0,
+        **extra,
+    )
+
+    def fit(epochs: int) -> float:
+        with warnings.catch_warnings(action="ignore"):
+            return float(model.set_params(max_iter=epochs).fit(X, y).loss_)
+
+    return fit
+
+
+def densekit_fit(w: Workload, device: str) -> Fit:
+    import densekit
+
+    precision = w.precision if device == "cuda" else "float32"
+    return _estimator(densekit, w, dropout=w.dropout, device=device, precision=precision)
+
+
+def sklearn_fit(w: Workload, device: str) -> Fit:
+    from sklearn import neural_network
+
+    return _estimator(neural_network, w)
+
+
+def jax_fit(w: Workload, device: str) -> Fit:
+    """An epoch is one jitted `scan`, unrolled on the GPU."""
+    import jax
+    import jax.numpy as jnp
+    import optax
+
+    if (jax.default_backend() == "gpu") != (device == "cuda"):
+        raise RuntimeError(f"JAX runs on {jax.default_backend()} here")
+    dtype = jnp.bfloat16 if w.precision == "bf16" else jnp.float32
+    activation, adam = getattr(jax.nn, w.activation), optax.adam(LEARNING_RATE)
+
+    def loss(layers: Any, x: Any, y: Any, key: Any) -> Any:
+        for i, (weights, biases) in enumerate(layers):
+            x = x.astype(dtype) @ weights.astype(dtype) + biases.astype(dtype)
+            if i < len(layers) - 1:
+                x = activation(x)
+                if w.dropout:
+                    kept = jax.random.bernoulli(jax.random.fold_in(key, i), 1 - w.dropout, x.shape)
+                    x = x * kept / (1 - w.dropout)
+        x = x.astype(jnp.float32)
+        if w.regression:
+            return 0.5 * jnp.square(x - y).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(x, y).mean()
+
+    @partial(jax.jit, donate_argnums=0)
+    def epoch(state: Any, order: Any, key: Any, X: Any, y: Any) -> Any:
+        def step(state: Any, batch: Any) -> Any:
+            (layers, moments), (rows, key) = state, batch
+            value, gradient = jax.value_and_grad(loss)(layers, X[rows], y[rows], key)
+            change, moments = adam.update(gradient, moments)
+            return (optax.apply_updates(layers, change), moments), value
+
+        unroll = 8 if device == "cuda" and w.precision != "bf16" else 1
+        return jax.lax.scan(step, state, (order, jax.random.split(key, w.steps)), unroll=unroll)
+
+    X, y = map(jnp.asarray, w.data())
+    initial = jax.tree.map(jnp.asarray, w.initial_weights())
+    epochs_in = [(jnp.asarray(order), jax.random.key(i)) for i, order in enumerate(w.orders())]
+
+    def fit(epochs: int) -> float:
+        state = jax.tree.map(jnp.copy, (initial, adam.init(initial)))
+        for order, key in epochs_in[:epochs]:
+            state, losses = epoch(state, order, key, X, y)
+        return float(losses.mean())
+
+    return fit
+
+
+def torch_fit(w: Workload, device: str, *, tuned: bool = False) -> Fit:
+    """Fused Adam. `tuned` compiles the model, and replays many steps as one CUDA graph."""
+    import torch
+    from torch.nn import functional
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    X, y = (torch.as_tensor(array, device=device) for array in w.data())
+    orders = torch.as_tensor(w.orders(), device=device).long()
+    layers = w.initial_weights()
+    initial = [torch.as_tensor(a.T.copy(), device=device) for layer in layers for a in layer]
+    parameters = [tensor.clone().requires_grad_() for tensor in initial]
+    adam = torch.optim.Adam(parameters, LEARNING_RATE, fused=True, capturable=tuned)
+    activation = getattr(torch, w.activation)
+
+    def loss(rows: Any) -> Any:
+        x = X[rows]
+        with torch.autocast(device, torch.bfloat16, w.precision == "bf16", cache_enabled=False):
+            for i in range(0, len(parameters), 2):
+                x = functional.linear(x, parameters[i], parameters[i + 1])
+                if i < len(parameters) - 2:
+                    x = functional.dropout(activation(x), w.dropout) if w.dropout else activation(x)
+            if w.regression:
+                return 0.5 * functional.mse_loss(x, y[rows])
+            return functional.cross_entropy(x, y[rows])
+
+    torch._dynamo.config.recompile_limit = 64  # one process compiles `loss` for every workload
+    objective = torch.compile(loss, dynamic=False) if tuned else loss
+    span = max(n for n in range(1, 61) if w.steps % n == 0)
+    batches = orders[0, :span].clone()
+
+    def steps() -> Any:
+        losses = []
+        for rows in batches:
+            adam.zero_grad()
+            value = objective(rows)
+            value.backward()
+            adam.step()
+            losses.append(value.detach())
+        return torch.stack(losses).mean()
+
+    run = _graphed(torch, steps) if tuned else steps
+
+    def fit(epochs: int) -> float:
+        with torch.no_grad():
+            for parameter, start in zip(parameters, initial, strict=True):
+                parameter.copy_(start)
+                for slot in adam.state[parameter].values():
+                    slot.zero_()
+        for order in orders[:epochs]:
+            losses = []
+            for some in order.split(span):
+                batches.copy_(some)
+                losses.append(run().clone())
+        return float(torch.stack(losses).mean())
+
+    return fit
+
+
+def _graphed(torch: Any, work: Callable[[], Any]) -> Callable[[], Any]:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        result = work()
+
+    def replay(
+        _owner: object = work,
+    ) -> Any:  # the graph reads tensors that only `work` keeps alive
+        graph.replay()
+        return result
+
+    return replay
+
+
+#: For each contender: the modules that it needs, and its `Fit`.
+CONTENDERS: dict[str, tuple[tuple[str, ...], Callable[[Workload, str], Fit]]] = {
+    "densekit": (("densekit",), densekit_fit),
+    "jax": (("jax", "optax"), jax_fit),
+    "torch-tuned": (("torch",), partial(torch_fit, tuned=True)),
+    "torch": (("torch",), torch_fit),
+    "sklearn": (("sklearn",), sklearn_fit),
+}

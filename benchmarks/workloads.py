@@ -1,0 +1,85 @@
+"""The networks that are timed, and their data."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from densekit._typing import Array
+
+LEARNING_RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class Workload:
+    widths: tuple[int, ...]
+    batch: int
+    steps: int  # in an epoch
+    activation: str = "relu"
+    dropout: float = 0.0
+    regression: bool = False
+    precision: str = "tf32"
+    #: The epochs of a short fit and of a long one. Their difference is what is timed.
+    epochs: tuple[int, int] = (2, 22)
+
+    def cut(self, steps: int, epochs: tuple[int, int]) -> "Workload":
+        return replace(self, steps=min(steps, self.steps), epochs=epochs)
+
+    def __str__(self) -> str:
+        extras = [self.activation] * (self.activation != "relu") + ["dropout"] * bool(self.dropout)
+        extras += ["regression"] * self.regression + ["bf16"] * (self.precision == "bf16")
+        return ", ".join(["-".join(map(str, self.widths)), f"batch {self.batch}", *extras])
+
+    def data(self) -> tuple[Array, Array]:
+        """Rows repeat a few hundred patterns, with noisy targets.
+
+        So the loss falls toward a floor above zero, and two correct runs end close together.
+        """
+        rng = np.random.default_rng(0)
+        rows, outputs = self.batch * self.steps, self.widths[-1]
+        patterns = rng.standard_normal((max(256, outputs), self.widths[0]), np.float32)
+        answers = patterns @ rng.standard_normal((self.widths[0], outputs), np.float32)
+        which = rng.integers(len(patterns), size=rows)
+        if self.regression:
+            noise = rng.standard_normal((rows, outputs), np.float32)
+            return patterns[which], (np.tanh(answers[which]) + 0.5 * noise).astype(np.float32)
+        noisy = rng.random(rows) < 0.3
+        labels = np.where(noisy, rng.integers(outputs, size=rows), answers.argmax(axis=1)[which])
+        labels[:outputs] = np.arange(outputs)
+        return patterns[which], labels
+
+    def initial_weights(self) -> list[tuple[Array, Array]]:
+        """Those that densekit and scikit-learn draw for `random_state=0`."""
+        random = np.random.RandomState(0)
+        layers = []
+        for shape in pairwise(self.widths):
+            bound = np.sqrt(6 / sum(shape))
+            weights = random.uniform(-bound, bound, shape).astype(np.float32)
+            layers.append((weights, random.uniform(-bound, bound, shape[1]).astype(np.float32)))
+        return layers
+
+    def orders(self) -> Array:
+        """A shuffle for each epoch. Peers get theirs ready-made, outside the timing."""
+        rng, rows = np.random.default_rng(1), self.batch * self.steps
+        orders = [rng.permutation(rows).astype(np.int32) for _ in range(self.epochs[1])]
+        return np.reshape(orders, (-1, self.steps, self.batch))
+
+
+WORKLOADS = {
+    "tabular": Workload((54, 128, 128, 7), 256, 240, epochs=(2, 62)),
+    "default": Workload((784, 100, 10), 200, 300, epochs=(2, 62)),
+    "mnist": Workload((784, 800, 10), 128, 468, epochs=(2, 32)),
+    "deep": Workload((784, 512, 512, 512, 10), 256, 234, epochs=(2, 32)),
+    "wide": Workload((1024, 4096, 4096, 4096, 1024), 8192, 8, precision="bf16", epochs=(2, 62)),
+}
+#: Shapes and options near those above, to show that no gain is tied to one shape.
+NEIGHBOURS = {
+    "tabular-odd": replace(WORKLOADS["tabular"], widths=(51, 131, 117, 9), batch=250),
+    "tabular-regression": replace(WORKLOADS["tabular"], widths=(54, 128, 128, 1), regression=True),
+    "default-tanh": replace(
+        WORKLOADS["default"], widths=(777, 90, 11), batch=211, activation="tanh"
+    ),
+    "mnist-dropout": replace(WORKLOADS["mnist"], widths=(784, 830, 10), batch=120, dropout=0.2),
+    "deep-odd": replace(WORKLOADS["deep"], widths=(781, 500, 530, 490, 13), batch=270),
+    "wide-odd": replace(WORKLOADS["wide"], widths=(1000, 4000, 4200, 4000, 1000), batch=8000),
+}

@@ -1,0 +1,34 @@
+"""Three hidden layers of 1024 units with dropout, on MNIST with no augmentation.
+
+It takes seconds on a GPU, and about a quarter of an hour on one CPU core.
+"""
+
+import argparse
+import time
+
+import densekit as dk
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--epochs", type=int, default=100)
+parser.add_argument("--seed", type=int, default=0)
+options = parser.parse_args()
+
+mnist = dk.load_dataset("mnist")
+model = dk.MLPClassifier(
+    (1024, 1024, 1024),
+    scaling="max",
+    input_dropout=0.2,
+    dropout=0.3,
+    weight_decay=0.05,
+    label_smoothing=0.1,
+    learning_rate="cosine",
+    batch_size=256,
+    max_iter=options.epochs,
+    n_iter_no_change=options.epochs,
+    random_state=options.seed,
+)
+start = time.perf_counter()
+model.fit(mnist.X_train, mnist.y_train)
+seconds = time.perf_counter() - start
+error = 1 - model.score(mnist.X_test, mnist.y_test)
+print(f"{error:.2%} test error after {seconds:.1f} s on {model.engine_}")

@@ -1,0 +1,172 @@
+"""A stand-in for `driver.Device` that runs the real kernels on the CPU.
+
+It checks their indexing, barriers and copies where there is no GPU. It is no substitute for
+`make test-gpu`: PTX, the driver and cuBLAS are imitated here, not run.
+"""
+
+import ctypes
+import platform
+import shutil
+import subprocess
+import weakref
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+import densekit
+
+HERE = Path(__file__).parent
+NATIVE = Path(densekit.__file__).parent / "_native"
+COMPILER = shutil.which("g++")
+USABLE = bool(COMPILER) and (platform.system(), platform.machine()) == ("Linux", "x86_64")
+
+
+def memory(pointer, count, dtype=np.uint8):
+    size = count * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(pointer), dtype)
+
+
+class Device:
+    ordinal, name, arch, shared_bytes = 0, "the emulator", 90, 227 << 10
+    sms = 4  # so that small shapes get the tiles of large ones
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.allocated_bytes = self.peak_bytes = 0
+        self.blas = SimpleNamespace(prepare=Matmul)
+        self._kernels = {}
+        self.runtime = self._build(HERE / "runtime.cpp", "-O2", mode=ctypes.RTLD_GLOBAL)
+        self.runtime.synchronize.restype = ctypes.c_char_p
+
+    def _build(self, source, *flags, mode=ctypes.RTLD_LOCAL):
+        library = self.folder / f"{source.stem}.so"
+        common = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-gnu-unique", "-fno-strict-aliasing"]
+        subprocess.run([COMPILER, *common, *flags, source, "-o", library], check=True)
+        return ctypes.CDLL(str(library), mode)
+
+    def kernels(self, wanted):
+        missing = [entry[:2] for entry in wanted if entry[:2] not in self._kernels]
+        if missing:
+            lines = []
+            for i, (source, name) in enumerate(missing):
+                include, body = source.split("\n", 1)
+                kernel = f"k{i}::phase{i}" if name == "phase" else name
+                body = body.replace("DK_KERNEL(phase", f"DK_KERNEL(phase{i}")
+                lines += [include, f"namespace k{i} {{ {body} }}"]
+                lines += [
+                    f'extern "C" void entry{i}(const void *a) {{ call_kernel({kernel}, a); }}'
+                ]
+            path = self.folder / f"kernels{len(self._kernels)}.cpp"
+            path.write_text("\n".join(lines))
+            library = self._build(path, f"-I{HERE}", f"-I{NATIVE}", "-Wl,-Bsymbolic")
+            self._kernels.update({key: library[f"entry{i}"] for i, key in enumerate(missing)})
+        return [self._kernels[entry[:2]] for entry in wanted]
+
+    def free_bytes(self):
+        return (1 << 30) - self.allocated_bytes
+
+    def allocate(self, size, purpose):
+        return Allocation(self, size)
+
+    def stream(self):
+        return Stream(self)
+
+
+class Allocation:
+    def __init__(self, device, size):
+        held = [np.full(size + 256, 0xFF, np.uint8)]
+        self.pointer, self.size = -(-held[0].ctypes.data // 256) * 256, size
+        device.allocated_bytes += size
+        device.peak_bytes = max(device.peak_bytes, device.allocated_bytes)
+
+        def free():
+            held.clear()
+            device.allocated_bytes -= size
+
+        self.close = weakref.finalize(self, free)
+
+
+class Stream:
+    def __init__(self, device):
+        self.device = device
+        self._recording = None
+
+    def synchronize(self):
+        fault = self.device.runtime.synchronize()
+        assert not fault, fault
+
+    close = synchronize
+
+    def upload(self, pointer, array):
+        self.synchronize()
+        memory(pointer, array.size, array.dtype)[:] = array.ravel()
+
+    def download(self, array, pointer):
+        self.synchronize()
+        array[...] = memory(pointer, array.size, array.dtype).reshape(array.shape)
+        return array
+
+    def fill(self, pointer, size, byte=0):
+        self.upload(pointer, np.full(size, byte, np.uint8))
+
+    def enqueue(self, work):
+        if self._recording is None:
+            work()
+        else:
+            self._recording.append(work)
+
+    def launch(self, kernel, blocks, shared_bytes, argument, *, overlap=False):
+        run = self.device.runtime.launch
+        self.enqueue(lambda: run(kernel, blocks, shared_bytes, argument, len(argument), overlap))
+
+    def capture(self, enqueue):
+        self._recording = recorded = []
+        enqueue()
+        self._recording = None
+        return SimpleNamespace(launch=lambda: [work() for work in recorded], close=recorded.clear)
+
+
+class Matmul:
+    def __init__(self, product, precision, workspace):
+        self.p = product
+        self.real = np.float64 if precision == "float64" else np.float32
+        self.operand = np.uint16 if precision == "bf16" else self.real
+
+    def close(self):
+        self.p = None
+
+    def run(self, stream, a, b, out, biases, workspace):
+        p = self.p
+        out_type = self.real if p.out.exact else self.operand
+
+        def matrix(pointer, rows, columns, ld, dtype):
+            flat = memory(pointer, (rows - 1) * ld + columns, dtype)
+            strides = ld * flat.itemsize, flat.itemsize
+            return np.lib.stride_tricks.as_strided(flat, (rows, columns), strides)
+
+        def read(*where):
+            values = matrix(*where)
+            return (
+                (values.astype(np.uint32) << 16).view(np.float32)
+                if values.itemsize == 2
+                else values
+            )
+
+        def operand(pointer, extent, view, k_major):
+            if k_major:
+                return read(pointer, extent, p.k, view.ld, self.operand)
+            return read(pointer, p.k, extent, view.ld, self.operand).T
+
+        @np.errstate(all="ignore")
+        def work():
+            stream.synchronize()
+            sums = operand(a, p.m, p.a, p.a_k_major) @ operand(b, p.n, p.b, p.b_k_major).T
+            if biases:
+                sums += read(biases, 1, p.n, p.n, out_type)
+            sums = np.maximum(sums, 0) if p.relu else sums
+            if out_type is np.uint16:
+                sums = (sums.view(np.uint32) + 0x8000) >> 16
+            matrix(out, p.m, p.n, p.out.ld, out_type)[:] = sums
+
+        stream.enqueue(work)

@@ -1,0 +1,243 @@
+// Runs a CUDA grid on one x86-64 thread, with a fiber for each CUDA thread.
+//
+// It takes the least forgiving order that CUDA allows. Shared memory starts as NaN. An asynchronous
+// copy reads when it is issued and lands only when it is awaited. A warp runs as far as it can
+// before the next one starts. A kernel launched to overlap runs up to `await_previous_kernel`
+// before the previous kernel does any of its work.
+#include <array>
+#include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <string>
+#include <sys/mman.h>
+#include <vector>
+
+namespace {
+
+using u32 = uint32_t;
+using u64 = uint64_t;
+constexpr int threads = 256;
+constexpr size_t stack_bytes = 64 << 10;
+
+enum class Waits { nothing, warp, block, kernel, ended };
+
+struct Copy {
+  void *to;
+  std::array<char, 16> bytes;
+  int group;
+};
+
+struct Fiber {
+  void *stack;
+  Waits waits = Waits::nothing;
+  int groups = 0, exchanges = 0;
+  std::vector<Copy> copies;
+};
+
+struct Block {
+  std::vector<Fiber> fibers{threads};
+  std::vector<char> shared;
+};
+
+struct Grid {
+  void (*entry)(const void *);
+  std::string argument;
+  std::vector<Block> blocks;
+  char *stacks;
+  ~Grid() { munmap(stacks, blocks.size() * threads * stack_bytes); }
+};
+
+std::unique_ptr<Grid> unfinished;
+Grid *grid;
+Block *block;
+Fiber *fiber;
+void *scheduler;
+std::string fault;
+
+void fail(const char *what) {
+  if (fault.empty())
+    fault = what;
+}
+
+} // namespace
+
+struct Index {
+  unsigned x;
+};
+extern "C" {
+Index threadIdx, blockIdx, gridDim;
+void switch_stack(void **save, void *load);
+}
+asm(".text\n.hidden switch_stack\n.globl switch_stack\nswitch_stack:\n"
+    "push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15\n"
+    "mov %rsp, (%rdi); mov %rsi, %rsp\n"
+    "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret\n");
+
+namespace {
+
+void wait_for(Waits what) {
+  fiber->waits = what;
+  switch_stack(&fiber->stack, scheduler);
+}
+
+void start_fiber() {
+  grid->entry(grid->argument.data());
+  wait_for(Waits::ended);
+}
+
+// Wakes the fibers if all of them wait for `what`.
+bool release(Fiber *first, int count, Waits what) {
+  for (int i = 0; i < count; i++)
+    if (first[i].waits != what)
+      return false;
+  for (int i = 0; i < count; i++)
+    first[i].waits = Waits::nothing;
+  return true;
+}
+
+// Runs every block until it ends or waits for the previous kernel.
+void advance(Grid &g) {
+  grid = &g;
+  gridDim.x = g.blocks.size();
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
+    block = &g.blocks[blockIdx.x];
+    Fiber *fibers = block->fibers.data();
+    release(fibers, threads, Waits::kernel);
+    do {
+      for (int warp = 0; warp < threads; warp += 32)
+        do {
+          for (threadIdx.x = warp; int(threadIdx.x) < warp + 32; threadIdx.x++)
+            if (fiber = fibers + threadIdx.x; fiber->waits == Waits::nothing)
+              switch_stack(&scheduler, fiber->stack);
+        } while (release(fibers + warp, 32, Waits::warp));
+    } while (release(fibers, threads, Waits::block));
+    for (Fiber &f : block->fibers)
+      if (f.waits != fibers->waits || f.waits == Waits::warp)
+        fail("threads diverged at a barrier");
+  }
+}
+
+void finish() {
+  if (unfinished)
+    advance(*unfinished);
+  unfinished.reset();
+}
+
+using Share = std::array<u64, 6>;
+
+// Every lane's share. Two tables alternate, as a lane may run one exchange ahead of the others.
+const Share *exchange(const Share &own) {
+  static Share tables[2][32];
+  Share *table = tables[fiber->exchanges++ % 2];
+  table[threadIdx.x % 32] = own;
+  wait_for(Waits::warp);
+  return table;
+}
+
+float as_float(u32 bits) {
+  float value;
+  memcpy(&value, &bits, 4);
+  return value;
+}
+
+void check_shared(const void *pointer) {
+  const char *p = static_cast<const char *>(pointer), *base = block->shared.data();
+  if (p < base || p + 16 > base + block->shared.size() || (p - base) % 16) {
+    fputs("shared memory is out of bounds or misaligned\n", stderr);
+    abort();
+  }
+}
+
+} // namespace
+
+extern "C" {
+
+void launch(void (*entry)(const void *), int blocks, int shared_bytes, const char *argument,
+            int argument_bytes, bool overlap) {
+  if (!overlap)
+    finish();
+  std::unique_ptr<Grid> next(new Grid{entry, {argument, size_t(argument_bytes)}, {}, nullptr});
+  next->blocks.resize(blocks);
+  char *top = next->stacks =
+      static_cast<char *>(mmap(nullptr, blocks * threads * stack_bytes, PROT_READ | PROT_WRITE,
+                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  for (Block &b : next->blocks) {
+    b.shared.assign(shared_bytes, '\xFF');
+    for (Fiber &f : b.fibers) {
+      void **stack = reinterpret_cast<void **>(top += stack_bytes);
+      stack[-2] = reinterpret_cast<void *>(start_fiber);
+      f.stack = stack - 8;
+    }
+  }
+  advance(*next);
+  finish();
+  unfinished = std::move(next);
+}
+
+// Ends all work. Returns the first fault since the last call, or an empty string.
+const char *synchronize() {
+  static std::string last;
+  finish();
+  last = fault;
+  fault.clear();
+  return last.c_str();
+}
+
+char *emulated_shared_memory() { return block->shared.data(); }
+void __syncthreads() { wait_for(Waits::block); }
+void emulated_await_previous_kernel() { wait_for(Waits::kernel); }
+u64 emulated_shuffle(u64 value, int distance) {
+  return exchange({value})[threadIdx.x % 32 ^ distance][0];
+}
+
+void emulated_check_alignment(const void *pointer, int bytes) {
+  if (reinterpret_cast<u64>(pointer) % bytes)
+    fail("a global load is misaligned");
+}
+
+void emulated_copy(void *shared, const void *global) {
+  check_shared(shared);
+  emulated_check_alignment(global, 16);
+  fiber->copies.push_back({shared, {}, fiber->groups});
+  memcpy(fiber->copies.back().bytes.data(), global, 16);
+  memset(shared, 0xFF, 16);
+}
+void emulated_commit() { fiber->groups++; }
+void emulated_await_copies(int pending) {
+  std::vector<Copy> &copies = fiber->copies;
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group < fiber->groups - pending; ++copy)
+    memcpy(copy->to, copy->bytes.data(), 16);
+  copies.erase(copies.begin(), copy);
+}
+
+void emulated_load_matrices(u32 *r, int count, const void *row, bool transposed) {
+  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  Share own{};
+  check_shared(row);
+  memcpy(own.data(), row, 16);
+  const Share *rows = exchange(own);
+  const auto at = [&](int row, int column) {
+    return u32(rows[row][column / 4] >> column % 4 * 16 & 0xFFFF);
+  };
+  for (int i = 0; i < count; i++)
+    r[i] = transposed ? at(8 * i + 2 * t, g) | at(8 * i + 2 * t + 1, g) << 16
+                      : at(8 * i + g, 2 * t) | at(8 * i + g, 2 * t + 1) << 16;
+}
+
+void emulated_mma(float *c, const u32 *a, const u32 *b, bool bf16) {
+  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const Share *lanes = exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
+  for (int i = 0; i < 4; i++)
+    for (int k = 0; k < 8; k++) {
+      const u32 left = lanes[4 * g + k % 4][i / 2 + k / 4 * 2];
+      const u32 right = lanes[4 * (2 * t + i % 2) + k % 4][4 + k / 4];
+      const u32 kept = bf16 ? 0xFFFF0000u : 0xFFFFE000u;
+      c[i] += as_float(left & kept) * as_float(right & kept);
+      if (bf16)
+        c[i] += as_float(left << 16) * as_float(right << 16);
+    }
+}
+}

@@ -1,0 +1,86 @@
+"""Compiles every family of kernels by the product's own path. No GPU is needed."""
+
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks.workloads import WORKLOADS
+from densekit._engines.cuda import jobs
+from densekit._engines.cuda.schedule import schedule
+from densekit._engines.cuda.transfer import ARRAY_KERNELS
+from densekit._engines.cuda.tuning import Target
+from densekit._math.activations import ACTIVATIONS
+from densekit._plan.backprop import prediction_plan, training_plan
+from densekit._plan.network import Network
+
+if sys.platform != "linux":
+    pytest.skip("the tests install NVRTC only on Linux", allow_module_level=True)
+from densekit._engines.cuda import jit
+
+SHARED_KIB = {75: 64, 80: 163, 90: 227, 120: 99}
+
+
+def plans():
+    everything = Network(
+        (70, *[200] * (len(ACTIVATIONS) - 1), 40, 5), tuple(ACTIVATIONS), "softmax"
+    )
+    yield training_plan(everything, 64, "adam", dropout_sites=(0, 1, 7), max_norm=True)
+    yield training_plan(Network((3000, 3000, 3000), ("tanh",), "poisson"), 2048, "nesterov")
+    yield training_plan(Network((9, 1), (), "logistic"), 16, None)
+    yield prediction_plan(Network((9, 20, 1), ("relu",), "squared"), 16)
+
+
+@pytest.mark.parametrize(
+    ("arch", "precision"),
+    [(75, "float32"), (80, "tf32"), (90, "float32"), (90, "float64"), (120, "bf16")],
+)
+def test_every_family_compiles(arch, precision):
+    target = Target(arch, 100, SHARED_KIB[arch] << 10, precision)
+    schedules = [schedule(plan, target) for plan in plans()]
+    phases = [
+        (s, phase) for s in schedules for phase in (s.phases if s is schedules[0] else s.step)
+    ]
+    phases = [(s, phase) for s, phase in phases if isinstance(phase, jobs.Phase)]
+    families = {config.code for _, phase in phases for config in phase.walk()} - {None}
+    known = {kind.code for kind in vars(jobs).values() if getattr(kind, "code", None)}
+    assert families == known - (set() if target.has_own_products else {"Product", "Chain"})
+    sources = [ARRAY_KERNELS, *(phase.source(s.layout) for s, phase in phases)]
+    with ThreadPoolExecutor(jit.compile_threads()) as pool:
+        for code, report in pool.map(lambda source: jit.compile_source(source, arch), sources):
+            assert code.startswith(b"\x7fELF")
+            assert "warning" not in report
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_benchmark_s_kernels_spill_nothing(name):
+    w = WORKLOADS[name]
+    network = Network(w.widths, ("relu",) * (len(w.widths) - 2), "softmax")
+    scheduled = schedule(
+        training_plan(network, w.batch, "adam"), Target(90, 132, 227 << 10, w.precision)
+    )
+    for phase in scheduled.phases:
+        _, report = jit.compile_source(phase.source(scheduled.layout), 90)
+        local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
+        assert local.groups() == ("0", "0"), [job.code for job in phase.jobs]
+
+
+def test_the_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):
+    monkeypatch.setenv("DENSEKIT_CACHE", str(tmp_path))
+    compiled, compile_source = [], jit.compile_source
+    monkeypatch.setattr(jit, "compile_source", lambda *a: compiled.append(a) or compile_source(*a))
+    source = 'extern "C" __global__ void nothing() {}'
+    code = jit.cubin(source, 90)
+    assert (jit.cubin(source, 90), len(compiled)) == (code, 1)
+    (stored,) = (tmp_path / "kernels").iterdir()
+    stored.write_bytes(stored.read_bytes()[:-9])
+    assert (jit.cubin(source, 90), jit.cubin(source, 90), len(compiled)) == (code, code, 2)
+    assert jit.cubin(source, 80) != code
+    monkeypatch.setenv("DENSEKIT_CACHE", str(stored))  # a file, where no folder can be made
+    assert jit.cubin(source, 90) == code
+
+
+def test_text_cannot_become_kernel_source():
+    with pytest.raises(TypeError, match="cannot be part of a kernel"):
+        jobs._member("activation", "Relu; evil()")
