@@ -17,6 +17,7 @@ import numpy as np
 from sklearn import datasets, neural_network
 
 import densekit as dk
+from densekit._io.downloads import locate
 
 _MAIN_JOB = ["train", "mnist", "--hidden", "800", "--epochs", "20", "--json"]
 
@@ -36,8 +37,6 @@ def main_job() -> None:
     """The MNIST command in fresh processes, and then its `fit` in this one."""
     with tempfile.TemporaryDirectory() as folder:
         # A temporary cache would not hold a downloaded MNIST, so name the folder that does.
-        from densekit._io.downloads import locate
-
         environment = {"DENSEKIT_CACHE": folder, "DENSEKIT_DATA": str(locate("mnist").parent)}
         command = [sys.executable, "-m", "densekit", *_MAIN_JOB, "-o", f"{folder}/model"]
         for cache in ("cold", "warm"):
@@ -47,7 +46,8 @@ def main_job() -> None:
             )
             seconds, result = time.perf_counter() - start, json.loads(done.stdout)
             print(
-                f"The command, {cache} cache: {seconds:.2f} s, {result['accuracy']:.2%} on {result['engine']}"
+                f"The command, {cache} cache: {seconds:.2f} s, "
+                f"{result['accuracy']:.2%} on {result['engine']}"
             )
         model = dk.load(f"{folder}/model")
     data = dk.load_dataset("mnist")
@@ -63,7 +63,8 @@ def small_jobs() -> None:
         models = [module.MLPClassifier(random_state=0) for module in (dk, neural_network)]
         ours, theirs = _medians([partial(model.fit, X, y) for model in models], 5)
         print(
-            f"Fit on {name}: {ours * 1e3:.1f} ms on {models[0].engine_}; scikit-learn {theirs * 1e3:.1f} ms"
+            f"Fit on {name}: {ours * 1e3:.1f} ms on {models[0].engine_}; "
+            f"scikit-learn {theirs * 1e3:.1f} ms"
         )
         for method in ("predict", "predict_proba"):
             ours, theirs = _medians([partial(getattr(m, method), X[:1]) for m in models], 2000)
@@ -86,7 +87,8 @@ def memory() -> None:
         before = mebibytes("VmRSS")
         model.fit(X, y)
         print(
-            f"Peak memory above X ({X.nbytes >> 20} MiB) on {model.engine_}: {mebibytes('VmHWM') - before:.0f} MiB"
+            f"Peak memory above X ({X.nbytes >> 20} MiB) on {model.engine_}: "
+            f"{mebibytes('VmHWM') - before:.0f} MiB"
         )
 
 

@@ -93,6 +93,11 @@ def test_a_validation_set_is_measured_and_steers_nothing(classifier):
     assert model.validation_loss_curve_[-1] == pytest.approx(want, rel=1e-5)
 
 
+def test_probabilities_sum_to_one_in_their_own_type(classifier):
+    totals = classifier(precision="float32").fit(X, Y).predict_proba(X).sum(axis=1)
+    np.testing.assert_allclose(totals, 1, rtol=1e-15)
+
+
 def test_hidden_outputs_and_changed_weights(classifier):
     model = classifier(hidden_layer_sizes=(5, 4), activation="tanh", precision="float64").fit(X, Y)
     model.coefs_[0][0] += 1

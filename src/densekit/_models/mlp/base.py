@@ -260,6 +260,8 @@ class BaseMLP(BaseEstimator, ABC):
                 return export()
             result = engine.forward(plan, data, Order(len(data)))
         result = result.astype(dtype, copy=False).reshape(shape)
+        if layer is None and network.loss == "softmax" and engine.dtype != dtype:
+            result /= result.sum(axis=1, keepdims=True)  # to 1 within the wider type's rounding
         result = finish(result) if finish else result
         numeric = result.dtype.kind in "biuf"
         return X.upload_like(result) if isinstance(X, DeviceArray) and numeric else result

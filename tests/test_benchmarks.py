@@ -1,0 +1,29 @@
+"""The benchmark's own checks. No speed is judged here."""
+
+from dataclasses import replace
+
+import pytest
+
+from benchmarks.contenders import densekit_fit, sklearn_fit
+from benchmarks.steps import Timing, report
+from benchmarks.workloads import Workload
+
+SMALL = Workload((9, 16, 3), 32, 20)
+
+
+@pytest.mark.parametrize("workload", [SMALL, replace(SMALL, regression=True, activation="tanh")])
+def test_contenders_learn_the_same_thing(workload):
+    ours, theirs = densekit_fit(workload, "cpu"), sklearn_fit(workload, "cpu")
+    assert ours(20) == pytest.approx(theirs(20), rel=1e-3)
+    assert ours(20) < 0.9 * ours(1)
+
+
+@pytest.mark.parametrize(("loss", "sound"), [(1.05, True), (1.2, False), (float("nan"), False)])
+def test_the_ratio_is_to_the_fastest_peer_and_a_stray_loss_fails(capsys, loss, sound):
+    timings = {
+        "densekit": Timing(10, loss, SMALL),
+        "a": Timing(90, 9, SMALL),
+        "b": Timing(25, 1, SMALL),
+    }
+    assert report({"small": timings}, list(timings)) is sound
+    assert "**2.50**" in capsys.readouterr().out
