@@ -24,7 +24,6 @@ model = dk.MLPClassifier(
     learning_rate="cosine",
     batch_size=256,
     max_iter=options.epochs,
-    n_iter_no_change=options.epochs,
     random_state=options.seed,
 )
 start = time.perf_counter()

@@ -5,16 +5,25 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
     from densekit._engines.base import DeviceError
-    from densekit._io.datasets import load_dataset
+    from densekit._io.datasets import DataSplit, load_dataset
     from densekit._models.mlp.classifier import MLPClassifier
     from densekit._models.mlp.regressor import MLPRegressor
     from densekit._models.persistence import load, save
 
-__all__ = ["DeviceError", "MLPClassifier", "MLPRegressor", "load", "load_dataset", "save"]
+__all__ = [
+    "DataSplit",
+    "DeviceError",
+    "MLPClassifier",
+    "MLPRegressor",
+    "load",
+    "load_dataset",
+    "save",
+]
 __version__ = "0.1.0"
 
 # scikit-learn takes a second to import, which `densekit --help` should not wait for.
 _HOMES = {
+    "DataSplit": "_io.datasets",
     "DeviceError": "_engines.base",
     "MLPClassifier": "_models.mlp.classifier",
     "MLPRegressor": "_models.mlp.regressor",

@@ -95,6 +95,39 @@ def test_one_hot_targets_in_their_own_file(run):
     assert json.loads(run("evaluate model X.npy --labels y.npy --json").out)["accuracy"] > 0.95
 
 
+def test_named_columns_are_matched_by_name(run):
+    columns = {"a": X[:, 0], "b": X[:, 1], "c": X[:, 2], "label": Y, "extra": Y}
+    for name, order in (
+        ("train", "a b c label"),
+        ("mixed", "label extra c b a"),
+        ("short", "a c label"),
+    ):
+        np.save(
+            name, np.rec.fromarrays([columns[key] for key in order.split()], names=order.split())
+        )
+    trained = run("train train.npy --target label --test mixed.npy --hidden 16 -o model --json")
+    assert json.loads(trained.out)["accuracy"] > 0.95
+    assert run("predict model mixed.npy").out == run("predict model train.npy").out
+    assert "lacks the column 'b'" in run("evaluate model short.npy", 2).err
+
+
+def test_an_unlabelled_test_part_is_predicted_and_scored_by_labels(run):
+    np.savez("contest.npz", X_train=X, y_train=Y, X_test=X[:50])
+    np.save("wrong.npy", 1 - Y[:50])
+    assert "30 held-out rows" in run("train contest.npz --hidden 16 -o model").err
+    assert len(table(run("predict model contest.npz").out)) == 51
+    assert "test part of contest.npz has no targets" in run("evaluate model contest.npz", 2).err
+    assert (
+        json.loads(run("evaluate model contest.npz --labels wrong.npy --json").out)["accuracy"]
+        < 0.1
+    )
+
+
+def test_a_few_distinct_whole_numbers_are_not_classes(run):
+    np.savez("prices.npz", X=X[:12], y=100 * np.arange(12))
+    assert "rmse" in json.loads(run("train prices.npz --hidden 4 --json").out)
+
+
 def test_labels_stay_text(run):
     labels = np.array(["=1+1", '[/b] "x",\ny', "-3"])
     np.savez("text.npz", X=np.eye(3).repeat(20, axis=0), y=labels.repeat(20))
@@ -114,23 +147,29 @@ def test_labels_stay_text(run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train nan.npz -o model", "nan.npz (X_train) has NaN at row 7, column 2"),
+        ("train nan.npz -o model", "nan.npz has NaN at row 7, column 2"),
         ("train empty.npz -o model", "empty.npz is an empty set"),
         ("train cut.idx -o model", "cut.idx cannot be read: it is truncated"),
         ("train nothing -o model", "There is no file or folder nothing"),
         ("train X.npy -o model", "X.npy has no targets"),
         ("train X.npy --target 9 -o model", "has no column '9'"),
-        ("train set.npz --test digits -o model", "digits has 64 features, but set.npz has 3"),
+        (
+            "train set.npz --test digits -o model",
+            "digits has 64 features, but the training data has 3",
+        ),
         ("train set.npz --device cuda -o model", 'device="cuda" cannot be used: no NVIDIA driver'),
         ("train set.npz --precision half -o model", "--precision must be"),
         ("train set.npz --hidden 8,x -o model", "--hidden takes positive widths"),
         ("train set.npz --hidden 3000000,3000000 -o model", "The model would take"),
+        ("train X.npy --target 0 --task classification", "the targets have fractions"),
+        ("predict model set.npz -o X.npy", "would overwrite the input file X.npy"),
+        ("evaluate model set.npz --device cuda", "cannot be used"),
         ("train set.npz --lr 0 -o model", "--lr must be"),
         ("train set.npz -o nowhere/model", "nowhere: There is no such folder"),
-        ("train set.npz -o set.npz", "would overwrite the input set.npz"),
-        ("predict model digits", "digits has 64 features, but the model takes 3"),
+        ("train set.npz -o set.npz", "would overwrite the input file set.npz"),
+        ("predict model digits", "digits has 64 features, but the training data has 3"),
         ("predict model nan.npz -o out.csv", "has NaN at row 7"),
-        ("predict model set.npz -o model", "would overwrite the input model"),
+        ("predict model set.npz -o model", "would overwrite the input file model"),
         ("predict cut.model set.npz", "cut.model is truncated"),
         ("evaluate absent set.npz", "absent: No such file"),
         ("info set.npz", "is not a densekit model file"),

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import densekit as dk
 from densekit._io import downloads
@@ -77,7 +78,11 @@ def test_every_truncation_is_named(write, content, wrap):
         (packed(np.savez, a=IMAGES, b=IMAGES, c=LABELS), "not clear which are the features"),
         (packed(np.savez, X=IMAGES, data=IMAGES), "both X and data"),
         (packed(np.savez, X=IMAGES, y=LABELS[:5]), r"6 rows, but targets of shape \(5,\)"),
-        (packed(np.savez, X_train=IMAGES, X_test=IMAGES[:, 0]), "have 12 and 4 features"),
+        (
+            packed(np.savez, X_train=IMAGES, X_test=IMAGES[:, 0]),
+            "has 4 features, but the training data has 12",
+        ),
+        (packed(sparse.save_npz, sparse.eye_array(3, format="csr")), "SciPy sparse matrix"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -101,7 +106,9 @@ def test_an_npz_s_usual_names(write, names):
     data = dk.load_dataset(
         write(packed(np.savez, **dict(zip(names, (IMAGES, LABELS[:, None]), strict=True))))
     )
-    np.testing.assert_equal(list(vars(data).values()), [IMAGES.reshape(6, 12), LABELS, None, None])
+    np.testing.assert_equal(
+        list(vars(data).values()), [IMAGES.reshape(6, 12), LABELS, None, None, None]
+    )
 
 
 def test_a_target_is_an_array_a_field_or_a_column(write):
@@ -129,7 +136,7 @@ def test_a_folder_and_a_file_beside_its_labels(write, tmp_path):
     write(gzip.compress(idx(LABELS[:2])), "t10k-labels-idx1-ubyte.gz")
     rows = IMAGES.reshape(6, 12)
     np.testing.assert_equal(
-        list(vars(dk.load_dataset(tmp_path)).values()), [rows, LABELS, rows[:2], LABELS[:2]]
+        list(vars(dk.load_dataset(tmp_path)).values()), [rows, LABELS, rows[:2], LABELS[:2], None]
     )
     np.testing.assert_array_equal(dk.load_dataset(test_images).y_train, LABELS[:2])
 

@@ -134,6 +134,30 @@ def test_scales_come_from_the_training_rows_alone():
     assert np.count_nonzero(model.feature_mean_) == 36
 
 
+def test_rows_of_no_weight_set_no_scale_and_scaling_cannot_start_late():
+    rows, weights = np.vstack([X, [1e6, 1e6]]), np.append(np.ones(40), 0)
+    for scaling, want in (("standard", X.std(axis=0)), ("max", X.max())):
+        model = dk.MLPRegressor(scaling=scaling, max_iter=1).fit(rows, rows[:, 0], weights)
+        np.testing.assert_allclose(model.feature_scale_, want)
+    with pytest.raises(ValueError, match="scaling has changed"):
+        model.set_params(scaling=None).partial_fit(X, Y)
+
+
+def test_a_warm_start_with_early_stopping_learns_new_targets_and_keeps_good_weights(classifier):
+    model = classifier(
+        warm_start=True, early_stopping=True, learning_rate_init=0.05, max_iter=200, monitor="loss"
+    )
+    for y in (X[:, 0] > 0.5, X[:, 1] > 0.5):
+        assert model.fit(X, y, X_val=X, y_val=y).score(X, y) > 0.95
+    good = model.coefs_[0]
+    model.set_params(max_iter=2).fit(X, ~y, X_val=X, y_val=y)
+    np.testing.assert_array_equal(model.coefs_[0], good)
+
+
+def test_a_cosine_runs_to_its_end(classifier):
+    assert classifier(learning_rate="cosine", tol=1, max_iter=30).fit(X, Y).n_iter_ == 30
+
+
 def test_metadata_is_routed_through_a_pipeline_and_a_search():
     weights = np.arange(40.0)
     with sklearn.config_context(enable_metadata_routing=True):
@@ -163,6 +187,7 @@ def test_threads_can_predict_at_once_and_close_loses_nothing(classifier):
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
+        ({}, {"X_val": X[:1], "y_val": Y[:1]}, "at least two rows"),
         ({}, {"X_val": X}, "needs both X_val and y_val"),
         ({}, {"X_val": X[:, :1], "y_val": Y}, "X has 1 features"),
         ({}, {"X_val": X, "y_val": Y + 1}, "`y_val` has classes not in"),

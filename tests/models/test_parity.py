@@ -1,6 +1,5 @@
 """With the same seed and float64, densekit's model is scikit-learn's."""
 
-import copy
 import inspect
 
 import numpy as np
@@ -95,13 +94,12 @@ def test_five_epochs(device, solver, target):
 def test_each_option_with_weights_and_a_warm_start(device, target, options, capsys):
     ours, model, y = pair(target, device, warm_start=True, verbose=True, **options)
     weights = np.random.default_rng(1).random(len(y)) + 0.1
-    for _ in range(2):
+    # A warm start with early stopping is one of the documented differences.
+    for _ in range(1 if ours.early_stopping else 2):
         ours.fit(X, y, weights)
         printed = capsys.readouterr().out
         assert_same_model(ours, model.fit(X, y, weights))
         assert printed == capsys.readouterr().out
-        # Or scikit-learn's next fit would train on, and so lose, its record of the best weights.
-        model.coefs_, model.intercepts_ = copy.deepcopy((model.coefs_, model.intercepts_))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,10 @@ def test_files_of_released_formats_open_and_train_on(name):
     np.testing.assert_allclose(predict(want["X"]), want["after"], rtol=1e-9)
 
 
+def test_a_pickle_names_only_public_classes(saved):
+    assert b"densekit._" not in pickle.dumps(dk.load(saved))
+
+
 def test_any_safetensors_reader_sees_the_weights(saved):
     tensors = safetensors.numpy.load_file(saved)
     np.testing.assert_array_equal(tensors["state.coefs.1"], dk.load(saved).coefs_[1])
@@ -82,7 +87,7 @@ def test_foreign_and_future_files_are_named(saved, monkeypatch):
     document = model_file.read(saved)
     for change, message in [
         ({"kind": "os.system"}, "holds a 'os.system', which this densekit does not know"),
-        ({"state": document["state"] | {"__class__": 1}}, "does not hold a whole MLPClassifier"),
+        ({"state": document["state"] | {"__class__": 1}}, "does not know __class__. Upgrade"),
         ({"state": document["state"] | {"classes": np.arange(9)}}, "do not match its targets"),
         ({"arguments": {"activation": "x; y"}}, "'activation' parameter"),
     ]:
@@ -110,6 +115,8 @@ def test_a_failed_save_leaves_the_old_file_whole(saved, monkeypatch):
         dk.save(model.partial_fit(X, Y), saved)
     with pytest.raises(NotFittedError):
         dk.save(dk.MLPClassifier(), saved)
+    with pytest.raises(TypeError, match="random_state must be a number or"):
+        dk.save(model.set_params(random_state=np.random.RandomState(np.random.PCG64(1))), saved)
     with pytest.raises(TypeError, match="densekit saves its own"):
         dk.save(object(), saved)
     assert (saved.read_bytes(), list(saved.parent.iterdir())) == (content, [saved])

@@ -5,11 +5,12 @@ import json
 import re
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from densekit._cli import data as reading
-from densekit._io.datasets import DataSplit, load_dataset
+from densekit._io.datasets import DataSplit, load_dataset, matching
 from densekit._io.files import replacing
 from densekit._models.persistence import load
 from densekit._typing import Array
@@ -20,12 +21,16 @@ _ROWS_AT_ONCE = 8192
 def predict(
     path: Path, source: str, output: Path | None, *, proba: bool, device: str | None
 ) -> None:
-    model = load(path, device=device)
+    model = _load(path, device)
     if proba and not hasattr(model, "classes_"):
         raise ValueError(f"--proba needs a classifier, but {path} holds a regressor.")
     if output is not None:
-        reading.check_output(output, path, source)
-    X = _features(model, source)
+        reading.check_output(output, path)
+    data = _read(model, source)
+    X, _, name = _scored_part(model, data, source)
+    reading.require_finite(X, name)
+    if data.X_test is not None:
+        reading.say(f"Predicting the test part of {source}")
     columns = [model.predict(X)]
     header = _names("prediction", columns[0])
     if proba:
@@ -48,10 +53,10 @@ def evaluate(
     device: str | None,
     as_json: bool,
 ) -> None:
-    model = load(path, device=device)
-    data = _as_in_training(model, source) if target is None and labels is None else None
-    X, y = reading.scored_part(reading.read_labelled(source, target, labels, data))
-    _check_width(model, X, source)
+    model = _load(path, device)
+    data = load_dataset(source, target=target) if target is not None else _read(model, source)
+    X, y, name = _scored_part(model, data, source)
+    X, y = reading.labelled(X, y, labels, name)
     start = time.perf_counter()
     predicted = model.predict(X)
     seconds = time.perf_counter() - start
@@ -66,32 +71,36 @@ def evaluate(
         print(f"{reading.score_text(score)} on {len(X):,} rows")
 
 
-def _as_in_training(model: Any, source: str) -> DataSplit | None:
-    """The data with the training's target set apart, or None if it does not have that column."""
-    if model._notes.get("target") is None:
-        return None
-    try:
-        data = load_dataset(source, target=model._notes["target"])
-    except ValueError:
-        return None
-    return data if data.X_train.shape[1] == model.n_features_in_ else None
+def _load(path: Path, device: str | None) -> Any:
+    model = load(path, device=device)
+    # A model fitted on a data frame gets arrays here, whose columns `_scored_part` has matched.
+    if (names := model.__dict__.pop("feature_names_in_", None)) is not None:
+        model._notes["columns"] = list(names)
+    return model
 
 
-def _features(model: Any, source: str) -> Array:
-    data = _as_in_training(model, source) or load_dataset(source)
-    X, _ = reading.scored_part(data)
-    if data.X_test is not None:
-        reading.say(f"Predicting the test part of {source}")
-    reading.require_finite(X, source)
-    _check_width(model, X, source)
-    return X
-
-
-def _check_width(model: Any, X: Array, source: str) -> None:
-    if X.shape[1] != model.n_features_in_:
-        raise ValueError(
-            f"{source} has {X.shape[1]} features, but the model takes {model.n_features_in_}."
+def _read(model: Any, source: str) -> DataSplit:
+    """The data, with the training's target set apart if it has that column."""
+    target = model._notes.get("target")
+    if target is None:
+        return load_dataset(source)
+    with suppress(ValueError):
+        data = load_dataset(source, target=target)
+        if data.feature_names or data.X_train.shape[1] == model.n_features_in_:
+            _scored_part(model, data, source)
+            return data
+    data = load_dataset(source)
+    if data.y_train is not None:
+        reading.say(
+            f"{source} has no {target!r}, the training's target, but has targets of its own."
         )
+    return data
+
+
+def _scored_part(model: Any, data: DataSplit, source: str) -> tuple[Array, Array | None, str]:
+    X, y, name = reading.scored_part(data, source)
+    columns = model._notes.get("columns")
+    return matching(X, data.feature_names, model.n_features_in_, columns, name), y, name
 
 
 def _names(name: str, values: Array) -> list[str]:
@@ -101,7 +110,7 @@ def _names(name: str, values: Array) -> list[str]:
 def _as_text(value: object) -> str:
     """A spreadsheet would run text that starts like a formula, unless a quote comes first."""
     text = str(value)
-    formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[+-]?[0-9.]+", text)
+    formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[+-][0-9.]*", text)
     return f"'{text}" if formula else text
 
 

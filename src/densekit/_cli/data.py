@@ -2,11 +2,12 @@
 
 import sys
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from scipy.linalg import norm
 
-from densekit._io.datasets import DataSplit, checked_targets, load_dataset, read_one_array
+from densekit._io.arrays import holds_arrays
+from densekit._io.datasets import DataSplit, checked_targets, read_one_array
 from densekit._io.files import check_writable
 from densekit._typing import Array
 
@@ -17,31 +18,25 @@ def say(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def read_labelled(
-    source: str, target: str | None, labels: Path | None, data: DataSplit | None = None
-) -> DataSplit:
-    """A data set with finite features and targets in each part. `data` is it, if already read."""
-    if target is not None and labels is not None:
-        raise ValueError("Give --target or --labels, not both.")
-    data = data or load_dataset(source, target=target)
-    y_train = data.y_train
+def labelled(X: Array, y: Array | None, labels: Path | None, source: str) -> tuple[Array, Array]:
+    """Finite features and targets. Those in the file `labels` take the place of `y`."""
     if labels is not None:
-        y_train = checked_targets(read_one_array(labels), len(data.X_train), source)
-    if y_train is None or (data.X_test is not None and data.y_test is None):
+        y = checked_targets(read_one_array(labels), len(X), source)
+    if y is None:
         raise ValueError(
-            f"{source} has no targets{'' if y_train is None else ' for its test part'}. Name their "
-            "column with --target (-1 is the last), or their file with --labels."
+            f"{source} has no targets. Name their column with --target (-1 is the last), or their "
+            "file with --labels."
         )
-    data = DataSplit(data.X_train, y_train, data.X_test, data.y_test)
-    for name, array in vars(data).items():
-        if array is not None:
-            require_finite(array, f"{source} ({name})")
-    return data
+    require_finite(X, source)
+    require_finite(y, f"The targets' array of {source}")
+    return X, y
 
 
-def scored_part(data: DataSplit) -> tuple[Array, Any]:
-    """The test part if there is one, or else all rows."""
-    return (data.X_train, data.y_train) if data.X_test is None else (data.X_test, data.y_test)
+def scored_part(data: DataSplit, source: str) -> tuple[Array, Array | None, str]:
+    """The test part if there is one, or else all rows; and what to call them."""
+    if data.X_test is None:
+        return data.X_train, data.y_train, source
+    return data.X_test, data.y_test, f"The test part of {source}"
 
 
 def require_finite(array: Array, source: str) -> None:
@@ -55,11 +50,10 @@ def require_finite(array: Array, source: str) -> None:
             raise ValueError(f"{source} has {kind} at {place} (from 0). Fill or remove it.")
 
 
-def check_output(output: Path, *inputs: str | Path | None) -> None:
+def check_output(output: Path, model: Path | None = None) -> None:
     check_writable(output)
-    for source in filter(None, inputs):
-        if output.is_file() and Path(source).exists() and output.samefile(source):
-            raise ValueError(f"The output would overwrite the input {source}.")
+    if output.is_file() and (holds_arrays(output) or (model and output.samefile(model))):
+        raise ValueError(f"The output would overwrite the input file {output}.")
 
 
 def holds_classes(y: Array) -> bool:
@@ -70,7 +64,9 @@ def holds_classes(y: Array) -> bool:
     if y.ndim == 2:
         return set(values.tolist()) <= {0, 1}
     numbered = values[0] in (0, 1) and values[-1] == values[0] + len(values) - 1
-    few = len(values) <= 20 or (numbered and 10 * len(values) <= len(y) and y.dtype.kind != "f")
+    few = len(values) <= min(20, max(2, len(y) / 2)) or (
+        numbered and 10 * len(values) <= len(y) and y.dtype.kind != "f"
+    )
     return bool(few and (values == np.round(values)).all())
 
 
@@ -100,7 +96,10 @@ def measure(y: Array, predicted: Array, classes: Array | None) -> dict[str, floa
     if classes is None:
         if y.dtype.kind == "U":
             raise ValueError("The targets are text, but the model predicts numbers.")
-        return {"rmse": float(np.sqrt(np.mean(np.square(y.astype(np.float64) - predicted))))}
+        errors = (y.astype(np.float64) - predicted).ravel()
+        if not np.isfinite(errors).all():
+            raise ValueError("The model overflowed on these rows. Are they like its training data?")
+        return {"rmse": float(norm(errors / np.sqrt(len(errors))))}
     if y.ndim == 1 and not (known := known_labels(y, classes)).all():
         unknown = f"such as {y[~known][0].item()!r}; the model's are {classes[:10].tolist()}"
         if not known.any():

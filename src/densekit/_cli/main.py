@@ -94,6 +94,7 @@ def train(
     """Train a network, and score it on rows that it has not seen."""
     from densekit._cli import training
 
+    _check_targets(target, labels)
     arguments = {
         "hidden_layer_sizes": training.parse_widths(hidden),
         "activation": activation,
@@ -139,6 +140,7 @@ def evaluate(
     """Score a model on DATA, or on its test part if it has one."""
     from densekit._cli import applying
 
+    _check_targets(target, labels)
     applying.evaluate(model, data, target, labels, device=device, as_json=as_json)
 
 
@@ -148,6 +150,11 @@ def info(model: Annotated[Path | None, typer.Argument(help="A model file.")] = N
     from densekit._cli import describing
 
     print("\n".join(describing.machine() if model is None else describing.model(model)))
+
+
+def _check_targets(target: str | None, labels: Path | None) -> None:
+    if target is not None and labels is not None:
+        raise ValueError("Give --target or --labels, not both.")
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ from densekit._cli import data as reading
 from densekit._cli.data import say
 from densekit._cli.progress import ProgressBar
 from densekit._engines import select
+from densekit._io.datasets import load_dataset, matching
 from densekit._models.mlp.classifier import MLPClassifier
 from densekit._models.mlp.regressor import MLPRegressor
 from densekit._models.mlp.reports import Interrupted
@@ -35,27 +36,20 @@ class Sources:
     test: str | None
     holdout: float
 
-    def read(self, seed: int) -> tuple[Part, Part | None, str]:
-        """The training rows, the rows to score on, and what to call those."""
-        data = reading.read_labelled(self.data, self.target, self.labels)
-        assert data.y_train is not None
-        X, y = data.X_train, data.y_train
-        if self.test is not None:
-            test = reading.scored_part(reading.read_labelled(self.test, self.target, None))
-            if test[0].shape[1] != X.shape[1]:
-                raise ValueError(
-                    f"{self.test} has {test[0].shape[1]} features, "
-                    f"but {self.data} has {X.shape[1]}."
-                )
-            return (X, y), test, "test"
-        if data.X_test is not None:
-            return (X, y), reading.scored_part(data), "test"
+    def read(self, seed: int) -> tuple[Part, Part | None, str, tuple[str, ...] | None]:
+        """The training rows, the rows to score on, what to call those, and the columns' names."""
+        data = load_dataset(self.data, target=self.target)
+        X, y = reading.labelled(data.X_train, data.y_train, self.labels, self.data)
+        names = data.feature_names
+        if self.test is not None or data.y_test is not None:
+            other = data if self.test is None else load_dataset(self.test, target=self.target)
+            X_test, y_test, source = reading.scored_part(other, self.test or self.data)
+            X_test = matching(X_test, other.feature_names, X.shape[1], names, source)
+            return (X, y), reading.labelled(X_test, y_test, None, source), "test", names
         held = np.random.default_rng(seed).permutation(len(X)) < int(self.holdout * len(X))
-        return (
-            ((X[~held], y[~held]), (X[held], y[held]), "held-out")
-            if held.any()
-            else ((X, y), None, "")
-        )
+        if not held.any():
+            return (X, y), None, "", names
+        return (X[~held], y[~held]), (X[held], y[held]), "held-out", names
 
 
 def parse_widths(text: str) -> tuple[int, ...]:
@@ -72,17 +66,13 @@ def train(
 ) -> None:
     _check_flags(arguments)
     if output is not None:
-        reading.check_output(output, sources.data, sources.labels, sources.test)
-    (X, y), test, test_name = sources.read(arguments["random_state"])
-    classify = reading.holds_classes(y) if task == "auto" else task == "classification"
+        reading.check_output(output)
+    (X, y), test, test_name, columns = sources.read(arguments["random_state"])
+    classify = _classifies(y, task)
     if classify and reading.is_one_hot(y):
         y = y.argmax(axis=1)
-        test = test and (
-            test[0],
-            test[1].argmax(axis=1) if reading.is_one_hot(test[1]) else test[1],
-        )
-    if not classify and y.dtype.kind == "U":
-        raise ValueError("--task regression needs numbers, but the targets are text.")
+        if test and reading.is_one_hot(test[1]):
+            test = test[0], test[1].argmax(axis=1)
     classes = np.unique(y) if classify else None
     watched = _watched(test, y, classes)
     model = _model(X, arguments, classify=classify)
@@ -106,15 +96,10 @@ def train(
             say("Interrupted. Nothing was saved.")
             raise SystemExit(130) from None
     seconds = time.perf_counter() - start
+    score = reading.measure(test[1], model.predict(test[0]), classes) if test else {}
     if output is not None:
-        notes = {"target": sources.target}
-        save_with_notes(model, output, notes)
+        save_with_notes(model, output, {"target": sources.target, "columns": columns})
     say(f"Saved {output}" if output else "The model was not saved: add -o FILE to keep it.")
-    score = (
-        reading.measure(test[1], model.predict(test[0]), getattr(model, "classes_", None))
-        if test
-        else {}
-    )
     if as_json:
         result = {
             "engine": model.engine_,
@@ -126,6 +111,14 @@ def train(
     else:
         outcome = f"; {test_name} {reading.score_text(score)}" if score else ""
         print(f"Trained for {model.n_iter_} epochs in {seconds:.2f} s on {model.engine_}{outcome}")
+
+
+def _classifies(y: Array, task: str) -> bool:
+    if task == "regression" and y.dtype.kind == "U":
+        raise ValueError("--task regression needs numbers, but the targets are text.")
+    if task == "classification" and y.dtype.kind == "f" and (y != np.round(y)).any():
+        raise ValueError("--task classification needs labels, but the targets have fractions.")
+    return reading.holds_classes(y) if task == "auto" else task == "classification"
 
 
 def _check_flags(arguments: dict[str, Any]) -> None:
@@ -149,7 +142,6 @@ def _model(X: Array, arguments: dict[str, Any], *, classify: bool) -> MLPClassif
         "max_iter": arguments["max_iter"] or int(np.clip(_STEPS * batch // len(X), 20, 200)),
         "scaling": None if scaling == "none" else scaling,
         "learning_rate": "cosine",
-        "n_iter_no_change": np.inf,
     }
     return (MLPClassifier if classify else MLPRegressor)(**arguments | settled)
 
@@ -171,5 +163,7 @@ def _watched(
         and y.ndim == 1
         and not (known := reading.known_labels(y_test, classes)).all()
     ):
+        if not known.any():  # better said now than after the training
+            reading.measure(y_test, y_test, classes)
         X_test, y_test = X_test[known], y_test[known]
     return (X_test, y_test) if len(y_test) > 1 else (None, None)

@@ -5,6 +5,8 @@ import math
 import tokenize
 import zipfile
 import zlib
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, cast
 
@@ -23,17 +25,30 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
         with _open(path) as file:
             magic = file.read(6)
             file.seek(0)
-            if magic.startswith(b"PK"):
-                return _read_npz(file)
-            if magic == b"\x93NUMPY":
-                return _read_npy(file)
-            if magic[:2] == b"\0\0" and magic[2:3] and magic[2] in _IDX_TYPES:
-                return _read_idx(file)
+            if reader := _reader(magic):
+                return reader(file)
     except _DAMAGE as error:
         raise ValueError(f"{path} is truncated or damaged ({error}).") from None
     except ValueError as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
     raise ValueError(f"{path} is {'not an IDX, NPY or NPZ file' if magic else 'empty'}.")
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether a file starts as an IDX, NPY or NPZ file does."""
+    with suppress(OSError, *_DAMAGE), _open(path) as file:
+        return _reader(file.read(6)) is not None
+    return False
+
+
+def _reader(magic: bytes) -> Callable[[IO[bytes]], Array | dict[str, Array]] | None:
+    if magic.startswith((b"PK\3\4", b"PK\5\6")):
+        return _read_npz
+    if magic == b"\x93NUMPY":
+        return _read_npy
+    # A model file starts with its header's length, whose fourth byte is zero.
+    is_idx = len(magic) > 3 and magic[:2] == b"\0\0" and magic[2] in _IDX_TYPES and magic[3]
+    return _read_idx if is_idx else None
 
 
 def _open(path: Path) -> IO[bytes]:
@@ -59,7 +74,7 @@ def _read_values(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.gen
 
 
 def _read_idx(file: IO[bytes]) -> Array:
-    header = file.read(4).ljust(4, b"\1")
+    header = file.read(4)
     sizes = file.read(4 * header[3])
     if len(sizes) < 4 * header[3]:
         raise ValueError("it is truncated inside its header.")
@@ -92,4 +107,8 @@ def _read_npz(file: IO[bytes]) -> dict[str, Array]:
         raise ValueError(f"it is a zip file that cannot be unpacked ({error}).") from None
     if not arrays:
         raise ValueError("it is a zip file with no NPY arrays in it.")
+    if {"data", "format", "shape"} <= arrays.keys():
+        raise ValueError(
+            "it is a SciPy sparse matrix. Load it with scipy.sparse.load_npz, and pass it to `fit`."
+        )
     return arrays

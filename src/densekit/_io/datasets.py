@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,12 +25,14 @@ class DataSplit:
     """A data set. Features are matrices, with each image flattened to a row, in the file's type.
 
     `y_train` is None if the data has no targets, and `X_test` and `y_test` if it has no test part.
+    `feature_names` is None unless the features are the fields of a structured array.
     """
 
     X_train: Array
     y_train: Array | None = None
     X_test: Array | None = None
     y_test: Array | None = None
+    feature_names: tuple[str, ...] | None = None
 
 
 def load_dataset(source: str | os.PathLike[str], *, target: str | int | None = None) -> DataSplit:
@@ -47,7 +50,7 @@ def load_dataset(source: str | os.PathLike[str], *, target: str | int | None = N
 
     Returns
     -------
-    An object with the attributes `X_train`, `y_train`, `X_test` and `y_test`.
+    DataSplit
     """
     column = None if target is None else str(target)
     if source == "digits":
@@ -64,15 +67,26 @@ def load_dataset(source: str | os.PathLike[str], *, target: str | int | None = N
         parts = {
             key.replace("test", "train"): array for key, array in parts.items() if "test" in key
         }
-    arrays = [
-        _table(parts, part, column, str(source))
-        for part in ("train", "test")
-        if f"X_{part}" in parts
-    ]
-    if len({X.shape[1] for X, _ in arrays}) > 1:
-        widths = " and ".join(str(X.shape[1]) for X, _ in arrays)
-        raise ValueError(f"The training and test parts of {source} have {widths} features.")
-    return DataSplit(*arrays[0], *(arrays[1] if arrays[1:] else (None, None)))
+    X, y, names = _table(parts, "train", column, str(source))
+    if "X_test" not in parts:
+        return DataSplit(X, y, feature_names=names)
+    X_test, y_test, test_names = _table(parts, "test", column, str(source))
+    X_test = matching(X_test, test_names, X.shape[1], names, f"The test part of {source}")
+    return DataSplit(X, y, X_test, y_test, names)
+
+
+def matching(
+    X: Array, names: Sequence[str] | None, width: int, wanted: Sequence[str] | None, source: str
+) -> Array:
+    """X with the columns of the training data: by name if both have names, or else by place."""
+    if names and wanted:
+        places = {name: place for place, name in enumerate(names)}
+        if missing := [name for name in wanted if name not in places]:
+            raise ValueError(f"{source} lacks the column {missing[0]!r} of the training data.")
+        return X if tuple(names) == tuple(wanted) else X[:, [places[name] for name in wanted]]
+    if X.shape[1] != width:
+        raise ValueError(f"{source} has {X.shape[1]} features, but the training data has {width}.")
+    return X
 
 
 def read_one_array(path: Path) -> Array:
@@ -163,8 +177,9 @@ def _read_file(path: Path, target: str | None) -> tuple[dict[str, Array], str | 
 
 def _table(
     parts: dict[str, Array], part: str, target: str | None, source: str
-) -> tuple[Array, Array | None]:
-    X, y = parts[f"X_{part}"], parts.get(f"y_{part}")
+) -> tuple[Array, Array | None, tuple[str, ...] | None]:
+    """The features, the targets and the features' names."""
+    X, y, names = parts[f"X_{part}"], parts.get(f"y_{part}"), None
     if X.ndim == 0 or X.size == 0:
         raise ValueError(f"{source} is an empty set: its features have the shape {X.shape}.")
     if X.dtype.names:
@@ -172,6 +187,11 @@ def _table(
         if target is not None:
             y = X[fields.pop(_column(target, fields, source))]
         columns = [_numbers(X[field], f"The field {field!r} of {source}") for field in fields]
+        names = tuple(
+            field if block.shape[1] == 1 else f"{field}[{i}]"
+            for field, block in zip(fields, columns, strict=True)
+            for i in range(block.shape[1])
+        )
         X = np.hstack(columns or [np.empty((len(X), 0))])
     else:
         X = _numbers(X, source)
@@ -180,7 +200,7 @@ def _table(
             X, y = np.delete(X, index, axis=1), X[:, index].copy()
     if X.shape[1] == 0:
         raise ValueError(f"{source} has no column besides the target.")
-    return X, None if y is None else checked_targets(y, len(X), source)
+    return X, None if y is None else checked_targets(y, len(X), source), names
 
 
 def _numbers(array: Array, what: str) -> Array:

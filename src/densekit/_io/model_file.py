@@ -99,6 +99,8 @@ def _encode(value: Any, name: str, tensors: dict[str, Array]) -> Any:
         case np.ndarray() if value.dtype.kind in "mM":
             return {"$times": [value.dtype.name, _encode(value.astype(np.int64), name, tensors)]}
         case np.random.RandomState():
+            if value.get_state(legacy=False)["bit_generator"] != "MT19937":
+                raise TypeError(f"{name} must be a number or a RandomState of the default kind.")
             return {"$random": _encode(list(value.get_state()), name, tensors)}
     raise TypeError(f"{name} is a {type(value).__name__}, which a model file cannot hold.")
 

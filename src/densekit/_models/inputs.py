@@ -13,7 +13,7 @@ from densekit._typing import Array
 MOST_ROWS = 2**31 - 1
 #: Gathering rows from columns is slow, so a column-major array up to this size is copied.
 _REORDER_BYTES = 128 << 20
-_CHECKS = {"accept_sparse": "csr", "dtype": SOURCE_TYPES}
+_CHECKS = {"accept_sparse": "csr", "dtype": (*SOURCE_TYPES, np.dtype(bool))}
 
 
 def to_host(array: Any, name: str) -> Any:
@@ -37,9 +37,9 @@ def check_features(model: Any, X: Any, *, reset: bool) -> Any:
     on_gpu = select.borrow(X, "X")
     if on_gpu is not None:
         return _check_gpu_features(model, on_gpu, reset=reset)
-    if isinstance(X, np.ndarray) and X.dtype == np.bool_:
-        X = X.view(np.uint8)
     X = validate_data(model, X, reset=reset, **_CHECKS)
+    if X.dtype == np.bool_:
+        X = X.astype(np.uint8) if sparse.issparse(X) else X.view(np.uint8)
     _check_row_count(X.shape[0])
     if sparse.issparse(X):
         return _canonical(X)

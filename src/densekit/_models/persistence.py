@@ -4,6 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from densekit import __version__
 from densekit._engines import select
 from densekit._io import model_file
 from densekit._models.mlp.base import BaseMLP
@@ -40,6 +43,14 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
             "Upgrade densekit."
         )
     try:
+        unknown = {*document["arguments"]} - {*kind().get_params()} | {*document["state"]} - {
+            *kind._stored
+        }
+        if unknown:
+            raise ValueError(
+                f"densekit {document['written_by']} wrote it, and densekit {__version__} does not "
+                f"know {', '.join(sorted(unknown))}. Upgrade densekit."
+            )
         model = kind(**document["arguments"])
         model.__dict__.update(
             {kind._stored[name]: value for name, value in document["state"].items()}
@@ -49,7 +60,7 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
         model._revive()
         model._check_consistent()
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ValueError(f"{path} does not hold a whole {kind.__name__}: {error}") from error
+        raise ValueError(f"{path} cannot be read as a whole {kind.__name__}: {error}") from error
     if device is not None:
         move(model, device)
     return model
@@ -57,7 +68,7 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
 
 def move(model: BaseMLP, device: str) -> None:
     """Sets a model's device. A precision that only a GPU has does not follow it to the CPU."""
-    select.gpu_ordinal(device)
+    select.resolve(device, "auto", np.dtype(np.float32), 0)  # an error if it cannot be used
     model.device = device
     if device in ("cpu", "reference") and model.precision in select.GPU_PRECISIONS:
         model.precision = "auto"
@@ -75,4 +86,4 @@ def save_with_notes(model: Any, path: Path, notes: dict[str, Any]) -> None:
         key: vars(model)[field] for key, field in model._stored.items() if field in vars(model)
     }
     document = {"kind": name, "arguments": model.get_params(), "state": state, "notes": notes}
-    model_file.write(path, document)
+    model_file.write(path, document | {"written_by": __version__})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import numpy as np
@@ -11,7 +11,7 @@ from densekit._engines.base import Engine
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
 from densekit._plan.primitives import Plan
 from densekit._training.schedules import Schedule
-from densekit._training.stopping import History, Patience, Validation
+from densekit._training.stopping import History, Mark, Patience, Validation
 
 
 class Ending(Enum):
@@ -54,16 +54,15 @@ class Loop:
     validation: Validation | None = None
     #: A factor on the losses that are reported and watched. The gradient does not have it.
     loss_scale: float = 1.0
+    #: Whether the state has been trained before. Its own standing is then the one to beat.
+    warm: bool = False
     epochs_run: int = 0
+    best: Mark = field(default_factory=lambda: Mark(0))
 
     def run(self, state: State) -> tuple[State, Ending]:
         """Runs the schedule's epochs. If patience keeps the best, those parameters are returned."""
         engine = self.engine
-        self._best = state.parameters.copy() if self.patience.keeps_best else None
-        best_epoch = self.patience.best_epoch(self.history)
-        self._lowest = (
-            math.inf if best_epoch is None else self.patience.costs(self.history)[best_epoch]
-        )
+        self._kept = state.parameters.copy() if self.patience.keeps_best else None
         self._has_stepped = bool(state.steps.any())
         engine.write(state)
         with engine.holding(self.data, *([self.validation.data] if self.validation else [])):
@@ -75,27 +74,33 @@ class Loop:
         if not np.isfinite(state.parameters).all():
             ending = Ending.DIVERGED
             state = State.fresh(state.parameters, self.plan.optimizer)
-        if self._best is not None:
-            state.parameters = self._best
+        if self._kept is not None:
+            state.parameters = self._kept
         return state, ending
 
     def _epochs(self) -> Ending:
         history, observer = self.history, self.observer
         observer.started(self.engine.name, self.schedule.epochs, self.rows)
+        if self.warm and self.patience.keeps_best:
+            # Earlier scores were on other rows, so measure again.
+            self.best, history.stale_epochs = self._measure(math.nan), 0
+        elif self.warm:
+            self.best = Mark(0, min(filter(math.isfinite, history.losses), default=math.nan))
         while self.epochs_run < self.schedule.epochs:
             loss = self._epoch()
             self.epochs_run += 1
+            mark = self._measure(loss)
             history.rows_seen += self.rows
             history.losses.append(loss)
-            score = None
             if self.validation:
-                score, validation_loss = self.validation.measure(self.engine)
-                history.validation_scores.append(score)
-                history.validation_losses.append(validation_loss * self.loss_scale)
-            observer.epoch_ended(self.epochs_run, loss, score)
+                history.validation_scores.append(mark.validation_score)
+                history.validation_losses.append(mark.validation_loss)
+            observer.epoch_ended(
+                mark.epoch, loss, mark.validation_score if self.validation else None
+            )
             if not math.isfinite(loss) and not np.isfinite(self.engine.read_parameters()).all():
                 return Ending.DIVERGED
-            if self._has_plateaued():
+            if self._has_plateaued(mark):
                 stopping = not self.schedule.cut()
                 observer.reached_plateau(self.patience, self.schedule, stopping=stopping)
                 if stopping:
@@ -124,12 +129,19 @@ class Loop:
             self.observer.advanced(rows)
         return total / self.rows
 
-    def _has_plateaued(self) -> bool:
-        history, cost = self.history, self.patience.latest(self.history)
-        improved = cost <= self._lowest - self.patience.tolerance
+    def _measure(self, loss: float) -> Mark:
+        if self.validation is None:
+            return Mark(self.epochs_run, loss)
+        score, validation_loss = self.validation.measure(self.engine)
+        return Mark(self.epochs_run, loss, score, validation_loss * self.loss_scale)
+
+    def _has_plateaued(self, mark: Mark) -> bool:
+        history, patience = self.history, self.patience
+        cost, lowest = patience.cost(mark), patience.cost(self.best)
+        improved = cost < math.inf and cost <= lowest - patience.tolerance
         history.stale_epochs = 0 if improved else history.stale_epochs + 1
-        if cost < self._lowest:
-            self._lowest = cost
-            if self.patience.keeps_best:
-                self._best = self.engine.read_parameters()
-        return history.stale_epochs > self.patience.epochs
+        if cost < lowest:
+            self.best = mark
+            if patience.keeps_best:
+                self._kept = self.engine.read_parameters()
+        return history.stale_epochs > patience.epochs

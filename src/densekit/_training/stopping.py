@@ -54,6 +54,16 @@ class History:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """How a model stood after `epoch` of this call, counted from 1; 0 is before the first."""
+
+    epoch: int
+    loss: float = math.nan
+    validation_score: float = math.nan
+    validation_loss: float = math.nan
+
+
+@dataclass(frozen=True)
 class Patience:
     """Watches "training loss", "validation loss" or "validation score" for a plateau."""
 
@@ -65,18 +75,10 @@ class Patience:
     def keeps_best(self) -> bool:
         return self.watches != "training loss"
 
-    def costs(self, history: History) -> list[float]:
-        """The watched value of each epoch, signed so that lower is better."""
+    def cost(self, mark: Mark) -> float:
+        """The watched value, signed so that lower is better. Overflow is the worst there is."""
         if self.watches == "validation score":
-            return [-score for score in history.validation_scores]
-        return history.validation_losses if self.keeps_best else history.losses
-
-    def latest(self, history: History) -> float:
-        if self.watches == "validation score":
-            return -history.validation_scores[-1]
-        return self.costs(history)[-1]
-
-    def best_epoch(self, history: History) -> int | None:
-        """The first epoch with the lowest cost, if any has a finite one."""
-        finite = [(cost, i) for i, cost in enumerate(self.costs(history)) if math.isfinite(cost)]
-        return min(finite)[1] if finite else None
+            cost = -mark.validation_score
+        else:
+            cost = mark.validation_loss if self.keeps_best else mark.loss
+        return math.inf if math.isnan(cost) else cost

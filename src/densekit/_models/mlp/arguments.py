@@ -61,9 +61,9 @@ alpha : float, default=0.0001
 batch_size : int or "auto", default="auto"
     Rows in a step. "auto" is 200, or all rows if there are fewer.
 learning_rate : {"constant", "cosine", "invscaling", "adaptive"}, default="constant"
-    "cosine" falls to zero over `max_iter` epochs, and is constant in `partial_fit`. The last two
-    apply only to "sgd": "invscaling" divides by (rows seen + 1) ** `power_t`, and "adaptive"
-    divides by 5 whenever training would otherwise stop.
+    "cosine" falls to zero over `max_iter` epochs, which only early stopping cuts short; in
+    `partial_fit` it is constant. The last two apply only to "sgd": "invscaling" divides by
+    (rows seen + 1) ** `power_t`, and "adaptive" divides by 5 whenever training would stop.
 learning_rate_init : float, default=0.001
     The first learning rate.
 power_t : float, default=0.5
@@ -107,7 +107,8 @@ monitor : {"score", "loss"}, default="score"
 scaling : {"standard", "max"} or None, default=None
     Scales features as they are read, with no copy of X. "standard" gives each mean 0 and
     deviation 1; "max" divides all by the largest magnitude, which suits pixels. With either,
-    squared-error targets are standardised for training too.
+    squared-error targets are standardised for training too. The scales come from the first fit,
+    so the first call of `partial_fit` should bring enough rows to judge them by.
 device : {"auto", "cpu", "cuda", "cuda:N", "reference"}, default="auto"
     "auto" takes a GPU if there is one and the job is worth the second that CUDA needs to start.
 precision : {"auto", "float64", "float32", "tf32", "bf16"}, default="auto"

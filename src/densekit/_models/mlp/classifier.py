@@ -48,6 +48,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     array([0, 1, 2, 3])
     """
 
+    __module__ = "densekit"  # pickles name it, and must outlive this file's path
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **arguments.CONSTRAINTS,
         "class_weight": [dict, StrOptions({"balanced"}), None],

@@ -40,7 +40,7 @@ class Examples:
         model._learn_targets(y, first=first, incremental=incremental)
         self._y = model._encode(y, "y")
         self._class_weights = model._class_weights(self._y, weights, incremental=incremental)
-        self._weights = self._weighted(self._y, weights)
+        self._given_weights, self._weights = weights, self._weighted(self._y, weights)
         # Bytes that are about to be scaled are pixels or the like, and need no float64.
         single = self.X.dtype == np.float32 or (self.X.dtype == np.uint8 and model.scaling)
         self.dtype = np.dtype(np.float32 if single else np.float64)
@@ -83,10 +83,16 @@ class Examples:
         held_out = self._split(random) if split and given[0] is None else None
         if self._first:
             self._fit_scales()
+        elif bool(model.scaling) != (getattr(model, "feature_scale_", None) is not None):
+            raise ValueError(
+                "scaling has changed since the model was fitted. Fit it with warm_start=False."
+            )
         self.training = model._dataset(self.X, width, self._scaled(self._y), self._weights)
-        _require_weight(self.training, self.rows, "training")
+        _require_weight(self._weights, self.rows, "training")
         if given[0] is not None:
             X, y, weights = self._check(given, "y_val", reset=False)
+            if len(y) < 2:
+                raise ValueError("The validation set is too small: X_val needs at least two rows.")
             y = model._encode(y, "y_val")
             data = model._dataset(
                 inputs.beside(X, self.X), width, self._scaled(y), self._weighted(y, weights)
@@ -97,7 +103,7 @@ class Examples:
                 self.training, Order(len(held_out), held_out), model._metric
             )
         if self.validation:
-            _require_weight(self.validation.data, self.validation.order.rows, "validation")
+            _require_weight(self.validation.data.weights, self.validation.order.rows, "validation")
 
     def _split(self, random: np.random.RandomState) -> Array:
         """scikit-learn's split, which is stratified only for two classes."""
@@ -121,11 +127,13 @@ class Examples:
         model = self._model
         model.feature_mean_ = model.feature_scale_ = model._target_scaling = None
         if model.scaling:
-            model.feature_mean_, model.feature_scale_ = fit_scaling(
-                model.scaling, self.X, self.rows
-            )
+            weights = np.ones(len(self._y)) if self._given_weights is None else self._given_weights
+            if self.rows is not None:
+                weights = weights * np.bincount(self.rows, minlength=len(weights))
+            _require_weight(weights, None, "training")
+            model.feature_mean_, model.feature_scale_ = fit_scaling(model.scaling, self.X, weights)
             if model.out_activation_ == "identity":
-                model._target_scaling = fit_scaling("standard", self._y, self.rows)
+                model._target_scaling = fit_scaling("standard", self._y, weights)
 
     @property
     def _target_scaling(self) -> tuple[Array, Array] | None:
@@ -135,7 +143,8 @@ class Examples:
         if self._target_scaling is None:
             return y
         mean, scale = self._target_scaling
-        return (y - mean) / scale
+        scaled = np.subtract(y, mean, out=np.empty(y.shape, self.dtype))
+        return np.divide(scaled, scale, out=scaled)
 
     def standardise_outputs(self, weights: Weights) -> None:
         """Makes a fitted network predict the scaled targets that training uses."""
@@ -149,9 +158,6 @@ class Examples:
             weights.rescale_outputs(*self._target_scaling)
 
 
-def _require_weight(data: Dataset, rows: Array | None, name: str) -> None:
-    if (
-        data.weights is not None
-        and not (data.weights if rows is None else data.weights[rows]).any()
-    ):
+def _require_weight(weights: Array | None, rows: Array | None, name: str) -> None:
+    if weights is not None and not (weights if rows is None else weights[rows]).any():
         raise ValueError(f"Every {name} row has a weight of zero.")

@@ -49,7 +49,7 @@ class Fitting:
         self._check_combinations(validation)
         hidden = model._hidden_widths()
         if self.first:
-            for name in set(model._stored.values()) - {"classes_"}:
+            for name in {*model._stored.values(), "_notes"} - {"classes_"}:
                 model.__dict__.pop(name, None)
         self.examples = examples = Examples(
             model, training, first=self.first, incremental=self.incremental
@@ -158,7 +158,7 @@ class Fitting:
             settings = replace(settings, seed=orders.draw_key(self.random) ^ history.rows_seen)
         limited = model.max_norm is not None
         state, cuts = self._state(parameters)
-        watches = f"validation {model.monitor}" if model.early_stopping else "training loss"
+        schedule = self._schedule(cuts)
         loop = Loop(
             engine=engine,
             plan=training_plan(
@@ -168,24 +168,21 @@ class Fitting:
             rows=examples.count,
             orders=self._orders(engine),
             settings=settings,
-            schedule=self._schedule(cuts),
-            patience=Patience(watches, model.tol, model.n_iter_no_change),
+            schedule=schedule,
+            patience=self._patience(schedule),
             history=history,
             observer=self.observer,
             validation=examples.validation,
             loss_scale=self.loss_scale,
+            warm=not self.first,
         )
         state, ending = loop.run(state)
         self._record(loop, state)
         if ending is Ending.DIVERGED and model.early_stopping:
-            self.warnings.append(reports.diverged_warning(model, loop.patience.best_epoch(history)))
+            self.warnings.append(reports.diverged_warning(model, loop.best.epoch))
         elif ending is Ending.INTERRUPTED:
             self.warnings.append(reports.Interrupted("Training interrupted by user."))
-        elif (
-            ending is Ending.OUT_OF_EPOCHS
-            and not self.incremental
-            and loop.schedule.kind != "cosine"
-        ):
+        elif ending is Ending.OUT_OF_EPOCHS and not self.incremental and schedule.kind != "cosine":
             self.warnings.append(
                 ConvergenceWarning(
                     f"Stochastic Optimizer: Maximum iterations ({model.max_iter}) reached and the "
@@ -222,6 +219,14 @@ class Fitting:
             cuts,
         )
 
+    def _patience(self, schedule: Schedule) -> Patience:
+        model = self.model
+        if model.early_stopping:
+            return Patience(f"validation {model.monitor}", model.tol, model.n_iter_no_change)
+        # Most of a cosine's gain comes at its end, after the loss has stalled at the higher rates.
+        epochs = np.inf if schedule.kind == "cosine" else model.n_iter_no_change
+        return Patience("training loss", model.tol, epochs)
+
     def _state(self, parameters: Array) -> tuple[State, int]:
         """The optimizer's state and the schedule's cuts, which only `partial_fit` carries on."""
         state = State.fresh(parameters[None], self.optimizer)
@@ -239,9 +244,6 @@ class Fitting:
 
         scores, losses = curve("validation_scores_"), curve("validation_loss_curve_")
         stale = getattr(model, "_no_improvement_count", 0)
-        # Scores that never chose the weights must not stand as early stopping's best.
-        if model.early_stopping and getattr(model, "best_validation_score_", None) is None:
-            scores, losses, stale = [], [], 0
         return History(getattr(model, "t_", 0), curve("loss_curve_"), scores, losses, stale)
 
     def _record(self, loop: Loop, state: State) -> None:
@@ -252,16 +254,11 @@ class Fitting:
         model.validation_scores_ = history.validation_scores or None
         model.validation_loss_curve_ = history.validation_losses or None
         model.best_loss_ = model.best_validation_score_ = model.best_validation_loss_ = None
-        best = loop.patience.best_epoch(history)
-        if not model.early_stopping:
-            model.best_loss_ = np.inf if best is None else history.losses[best]
+        if model.early_stopping:
+            model.best_validation_score_ = float(np.fmax(loop.best.validation_score, -np.inf))
+            model.best_validation_loss_ = float(np.fmin(loop.best.validation_loss, np.inf))
         else:
-            model.best_validation_score_ = (
-                -np.inf if best is None else history.validation_scores[best]
-            )
-            model.best_validation_loss_ = (
-                np.inf if best is None else history.validation_losses[best]
-            )
+            model.best_loss_ = loop.patience.cost(loop.best)
         model._no_improvement_count = history.stale_epochs
         model._optimizer_state = {
             "slots": state.slots[0],

@@ -39,6 +39,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):
     1.0
     """
 
+    __module__ = "densekit"  # pickles name it, and must outlive this file's path
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **arguments.CONSTRAINTS,
         "loss": [StrOptions({"squared_error", "poisson"})],

@@ -57,8 +57,8 @@ def diverged_error(model: "BaseMLP") -> str:
     )
 
 
-def diverged_warning(model: "BaseMLP", best_epoch: int | None) -> Warning:
-    kept = "the initial weights" if best_epoch is None else f"the weights of epoch {best_epoch + 1}"
+def diverged_warning(model: "BaseMLP", best_epoch: int) -> Warning:
+    kept = f"the weights of epoch {best_epoch}" if best_epoch else "the starting weights"
     return ConvergenceWarning(f"Training diverged, and {kept} were kept: {_remedy(model)}")
 
 
