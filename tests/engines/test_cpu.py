@@ -2,11 +2,14 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import densekit as dk
@@ -82,6 +85,27 @@ def test_denormals_are_flushed_inside_and_not_after():
     assert np.float32(1e-20) * np.float32(1e-20) > 0
 
 
+def test_python_can_exit_while_a_daemon_thread_trains():
+    script = """
+import threading, time, numpy as np, densekit as dk
+model = dk.MLPRegressor(max_iter=10**6, n_iter_no_change=np.inf, device="cpu")
+threading.Thread(target=model.fit, args=(np.ones((900, 50)), np.ones(900)), daemon=True).start()
+time.sleep(0.3)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@native
+def test_wide_sparse_rows_are_predicted_in_few_calls(monkeypatch):
+    X = sparse.random_array((3000, 2**20), density=1e-5, format="csr", rng=0)
+    model = dk.MLPRegressor(hidden_layer_sizes=8, max_iter=1, device="cpu").fit(X[:5], np.ones(5))
+    calls, run = [], NativeEngine._run
+    monkeypatch.setattr(NativeEngine, "_run", lambda *a, **k: calls.append(run(*a, **k)))
+    hidden = np.maximum(X @ model.coefs_[0] + model.intercepts_[0], 0)
+    np.testing.assert_allclose(model.hidden_outputs(X), hidden, atol=1e-12)
+    assert len(calls) == 1
+
+
 def test_ctrl_c_ends_a_long_epoch_and_keeps_the_model(device):
     # One epoch would take hours. The timer's thread can only run if the engine releases the GIL.
     X = np.broadcast_to(np.float32(0.5), (3_000_000, 20))
@@ -97,4 +121,6 @@ def test_ctrl_c_ends_a_long_epoch_and_keeps_the_model(device):
     with pytest.warns(UserWarning, match="Training interrupted by user"):
         model._train((X, X[:, 0], None), observer=Starter())
     assert model.n_iter_ == 0
+    kept = model._optimizer_state
+    assert kept["steps"] > 0 or not kept["slots"].any()
     assert np.isfinite(model.predict(X[:3])).all()

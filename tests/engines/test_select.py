@@ -1,3 +1,4 @@
+import os
 import sys
 from types import SimpleNamespace
 
@@ -54,3 +55,11 @@ def test_a_missing_extra_is_named(monkeypatch):
 def test_a_gpu_that_is_not_there_is_named():
     with pytest.raises(dk.DeviceError, match="there is no GPU 99"):
         dk.MLPRegressor(device="cuda:99").fit([[1.0]], [1.0])
+
+
+@pytest.mark.gpu
+def test_in_a_forked_child_auto_takes_the_cpu_and_cuda_says_why_not(monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    assert select.resolve("auto", "auto", F32, 1e15) == ("cpu", "float32")
+    with pytest.raises(dk.DeviceError, match="before this process was forked"):
+        select.resolve("cuda", "auto", F32, 1)

@@ -70,42 +70,42 @@ class NativeEngine(HostEngine):
             table = stretch.schedule(plan.optimizer, int(state.steps[model]))
             results.append(np.empty_like(table))
             slots = state.slots[model]
-            self._run(plan, data, stretch, model, slots, schedule=table, losses=results[-1])
-            state.steps[model] += len(table)
+            self._run(
+                plan, self._held[data], stretch, model, slots, schedule=table, losses=results[-1]
+            )
         return results
 
     def gradient(
         self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
     ) -> tuple[float, Array]:
         gradient, loss = np.zeros(self.network.size, self.dtype), 0.0
-        for stretch in self._stretches(plan, order, settings):
+        for stretch in _stretches(plan, order, settings, self.steps_per_call(plan)):
             losses = np.empty((len(stretch.rates), 2))
-            self._run(plan, data, stretch, model, gradient, losses=losses)
+            self._run(plan, self._held[data], stretch, model, gradient, losses=losses)
             loss += float(losses[:, 0].sum())
         return loss, gradient
 
     def forward(self, plan: Plan, data: Dataset, order: Order, model: int = 0) -> Array:
         result = np.empty((order.count, plan.output.width), self.dtype)
-        for stretch in self._stretches(plan, order, _NO_SETTINGS):
-            self._run(plan, data, stretch, model, None, output=result)
+        held, most = self._held.get(data) or _HostData(data, self.dtype), self.steps_per_call(plan)
+        if held.form is Form.VERY_SPARSE:  # the first layer costs only its share of stored values
+            zeros = self.network.widths[0] - data.X.nnz / len(data)
+            skipped = 2 * zeros * self.network.widths[1]
+            most = int(most * plan.flops_per_row / max(plan.flops_per_row - skipped, 1))
+        for stretch in _stretches(plan, order, _NO_SETTINGS, most):
+            self._run(plan, held, stretch, model, None, output=result)
         return result
-
-    def _stretches(self, plan: Plan, order: Order, settings: Settings) -> Iterator[Stretch]:
-        """A whole pass, in pieces between which Ctrl-C is answered."""
-        steps, most = -(-order.count // plan.batch), self.steps_per_call(plan)
-        for first in range(0, steps, most):
-            yield Stretch(settings, order, first, np.zeros(min(most, steps - first)))
 
     def _run(
         self,
         plan: Plan,
-        data: Dataset,
+        held: _HostData,
         stretch: Stretch,
         model: int,
         slots: Array | None,
         **arrays: Array,
     ) -> None:
-        held, order = self._held.get(data) or _HostData(data, self.dtype), stretch.order
+        order = stretch.order
         if stretch.settings.dropout:
             arrays["dropout"] = np.array(stretch.settings.dropout, np.float64)
         rows = None if order.rows is None else np.ascontiguousarray(order.rows, np.int32)
@@ -121,6 +121,8 @@ class NativeEngine(HostEngine):
         )
         parameters = _address(self._state.parameters[model])
         machine = self._machine(plan, order.count, held.form)
+        if plan.optimizer:  # counted first, as a Ctrl-C during the call is raised on its return
+            self._state.steps[model] += len(stretch.rates)
         machine.run(task, len(stretch.rates), parameters, _address(slots), self.network.size)
 
     def _machine(self, plan: Plan, count: int, form: Form) -> Any:
@@ -146,6 +148,13 @@ class NativeEngine(HostEngine):
 
 
 _NO_SETTINGS = Settings()
+
+
+def _stretches(plan: Plan, order: Order, settings: Settings, most: int) -> Iterator[Stretch]:
+    """A whole pass, in pieces of `most` steps, between which Ctrl-C is answered."""
+    steps = -(-order.count // plan.batch)
+    for first in range(0, steps, most):
+        yield Stretch(settings, order, first, np.zeros(min(most, steps - first)))
 
 
 def _address(array: Array | None) -> int:

@@ -65,6 +65,7 @@ def get_device(ordinal: int) -> "Device":
             if ordinal >= (count := device_count()):
                 raise DeviceError(f"there is no GPU {ordinal}: this machine has {count}.")
             _devices[ordinal] = Device(ordinal)
+        _devices[ordinal].check_process()
         return _devices[ordinal]
 
 
@@ -108,13 +109,16 @@ class Device:
 
         return Blas(self)
 
-    @contextmanager
-    def current(self) -> Iterator[None]:
+    def check_process(self) -> None:
         if os.getpid() != self._process:
             raise DeviceError(
                 "CUDA was started before this process was forked, and cannot be used in it. "
                 'Start worker processes with the "spawn" method.'
             )
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        self.check_process()
         _checked(cu.cuCtxPushCurrent, self._context)
         try:
             yield

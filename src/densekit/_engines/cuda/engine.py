@@ -114,7 +114,6 @@ class GraphEngine(Engine):
         for model, stretch in enumerate(stretches):
             table = stretch.schedule(plan.optimizer, int(self._steps[model]))
             results.append(self._descend(plan, data, stretch, model, self._memories[model], table))
-            self._steps[model] += len(table)
         return results
 
     def gradient(
@@ -153,6 +152,8 @@ class GraphEngine(Engine):
             schedule=0 if table is None else numbers + 8 * len(dropout),
             losses=results,
         )
+        if table is not None:  # counted first, as a Ctrl-C cannot take back what has been launched
+            self._steps[model] += len(table)
         program.run(memory, task, len(losses))
         return self._stream.download(losses, results)
 

@@ -19,6 +19,20 @@ template <class Record> std::vector<Record> unpack(const nb::bytes &packed) {
   return records;
 }
 
+// If Python is exiting, taking the GIL back ends a daemon thread by unwinding it, which would abort
+// the process here. Such a thread is parked instead.
+struct WithoutGil {
+  PyThreadState *const state = PyEval_SaveThread();
+  ~WithoutGil() {
+    try {
+      PyEval_RestoreThread(state);
+    } catch (...) {
+      for (;;)
+        std::this_thread::sleep_for(std::chrono::hours(1));
+    }
+  }
+};
+
 // A type of this file alone, as the three builds may be loaded side by side.
 template <class T> struct DK_MODULE : Machine<T> {
   using Machine<T>::Machine;
@@ -40,7 +54,7 @@ template <class T> void define_machine(nb::module_ &module, const char *name) {
       .def("run", [](Own &self, nb::bytes packed, int steps, uintptr_t parameters, uintptr_t slots,
                      i64 size) {
         const Task task = unpack<Task>(packed).at(0);
-        const nb::gil_scoped_release released;
+        const WithoutGil released;
         self.run(task, steps, reinterpret_cast<T *>(parameters), reinterpret_cast<T *>(slots),
                  size);
       });

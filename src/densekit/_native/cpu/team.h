@@ -11,6 +11,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <system_error>
 #include <thread>
 
@@ -44,12 +45,14 @@ public:
     call = [](const void *work, int part) { (*static_cast<const F *>(work))(part); };
     for (int i = 1; i < parts; i++)
       signal(workers[i], offered);
-    f(0);
+    perform(0);
     for (int i = 1; i < parts; i++)
       attempt(i);
     for (int i = 1; i < parts; i++)
       for (int spins = 0; workers[i].state.load(std::memory_order_acquire) != idle; spins++)
         relax(spins);
+    if (out_of_memory.exchange(false))
+      throw std::bad_alloc();
   }
 
 private:
@@ -64,6 +67,7 @@ private:
   };
 
   std::unique_ptr<Worker[]> workers;
+  std::atomic<bool> out_of_memory{false};
   const void *work = nullptr;
   void (*call)(const void *, int) = nullptr;
 
@@ -83,10 +87,19 @@ private:
     }
   }
 
+  // A part's failure must wait for the other parts, which use the caller's stack.
+  void perform(int part) {
+    try {
+      call(work, part);
+    } catch (const std::bad_alloc &) {
+      out_of_memory = true;
+    }
+  }
+
   void attempt(int part) {
     std::atomic<State> &state = workers[part].state;
     if (State seen = state; seen == offered && state.compare_exchange_strong(seen, running)) {
-      call(work, part);
+      perform(part);
       state.store(idle, std::memory_order_release);
     }
   }
