@@ -1,5 +1,6 @@
 """Hands stretches of steps to the C++ machine, which runs them with the GIL released."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, final
@@ -12,7 +13,7 @@ from densekit._engines.cpu import builds
 from densekit._engines.cpu.lowering import Form, lower
 from densekit._engines.cpu.threads import threads_for
 from densekit._engines.records import pack_data, pack_task
-from densekit._plan.inputs import Dataset, Order, Settings, Stretch
+from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
 from densekit._plan.network import Network
 from densekit._plan.primitives import Plan
 from densekit._typing import Array
@@ -50,6 +51,11 @@ class NativeEngine(HostEngine):
         self._build = build or builds.best()
         self._held: dict[Dataset, _HostData] = {}
         self._machines: dict[tuple[Plan, int, Form], Any] = {}
+
+    def write(self, state: State) -> None:
+        super().write(state)
+        if state.slots.size:  # it will be trained, and a store that spans two cache lines is slow
+            self._state = State(*map(_aligned, (self._state.parameters, self._state.slots)), self._state.steps)
 
     @contextmanager
     def holding(self, *datasets: Dataset) -> Iterator[None]:
@@ -120,10 +126,11 @@ class NativeEngine(HostEngine):
             **{name: _address(array) for name, array in arrays.items()},
         )
         parameters = _address(self._state.parameters[model])
+        stride = self._state.slots.strides[1] // self.dtype.itemsize
         machine = self._machine(plan, order.count, held.form)
         if plan.optimizer:  # counted first, as a Ctrl-C during the call is raised on its return
             self._state.steps[model] += len(stretch.rates)
-        machine.run(task, len(stretch.rates), parameters, _address(slots), self.network.size)
+        machine.run(task, len(stretch.rates), parameters, _address(slots), stride)
 
     def _machine(self, plan: Plan, count: int, form: Form) -> Any:
         rows = min(plan.batch, count)
@@ -155,6 +162,18 @@ def _stretches(plan: Plan, order: Order, settings: Settings, most: int) -> Itera
     steps = -(-order.count // plan.batch)
     for first in range(0, steps, most):
         yield Stretch(settings, order, first, np.zeros(min(most, steps - first)))
+
+
+def _aligned(array: Array) -> Array:
+    """A copy in which each row starts on a cache line."""
+    *leading, width = array.shape
+    line = 64 // array.itemsize
+    ld = -(-width // line) * line
+    memory = np.empty(math.prod(leading) * ld + line, array.dtype)
+    first = -memory.ctypes.data % 64 // array.itemsize
+    rows = memory[first : first + len(memory) - line].reshape(*leading, ld)[..., :width]
+    rows[:] = array
+    return rows
 
 
 def _address(array: Array | None) -> int:

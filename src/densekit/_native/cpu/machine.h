@@ -49,7 +49,7 @@ public:
           pieces[&op - this->program.data()].push_back(allocate(piece_rows(op), op.fan_out));
   }
 
-  // `slots` holds the gradient, if the plan updates nothing. `size` is the number of parameters.
+  // `slots` holds the gradient, if the plan updates nothing. Slots are `size` apart.
   void run(const Task &task, int steps, T *parameters, T *slots, i64 size) {
     [[maybe_unused]] const simd::FlushDenormals flush;
     this->task = task, this->parameters = parameters, this->slots = slots, this->size = size;
