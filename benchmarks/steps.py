@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import math
 import multiprocessing
 import os
 import sys
@@ -9,6 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import pairwise
 
 from benchmarks.contenders import CONTENDERS, Fit
 from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Workload
@@ -38,9 +40,11 @@ def _prepare(contender: str, workload: Workload, device: str) -> None:
     fit(1)
 
 
-def _time(workload: Workload) -> Timing:
+def _time(workload: Workload, device: str) -> Timing:
     """The difference between a long fit and a short one, so that set-up cancels."""
     fit, (short, long) = _prepared[workload], workload.epochs
+    if device == "cuda":  # waking an idle GPU would lengthen the short fit, and flatter the result
+        fit(short)
     start = time.perf_counter()
     fit(short)
     middle = time.perf_counter()
@@ -55,7 +59,10 @@ def _sized_for(contender: str, workload: Workload, device: str) -> Workload | No
     if contender == "sklearn" and (heavy or workload.dropout):
         return None
     if device == "cpu":
-        return None if heavy or contender == "torch-tuned" else workload.cut(100, (1, 3))
+        steps = int(4e9 / (workload.batch * sum(map(math.prod, pairwise(workload.widths)))))
+        return (
+            None if heavy or contender == "torch-tuned" else workload.cut(min(100, steps), (1, 3))
+        )
     return workload.cut(20, (1, 3)) if contender in ("torch", "sklearn") and not heavy else workload
 
 
@@ -91,7 +98,7 @@ def measure(
         for name, runs in ready.items():
             # In turns, so that a slow spell of the machine falls on all alike.
             rounds = [
-                {c: workers[c].submit(_time, w).result() for c, w in runs.items()}
+                {c: workers[c].submit(_time, w, device).result() for c, w in runs.items()}
                 for _ in range(repeats)
             ]
             for contender in runs:

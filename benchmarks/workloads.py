@@ -66,7 +66,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "tabular": Workload((54, 128, 128, 7), 256, 240, epochs=(2, 62)),
+    "tabular": Workload((54, 128, 128, 7), 256, 240, epochs=(2, 102)),
     "default": Workload((784, 100, 10), 200, 300, epochs=(2, 62)),
     "mnist": Workload((784, 800, 10), 128, 468, epochs=(2, 32)),
     "deep": Workload((784, 512, 512, 512, 10), 256, 234, epochs=(2, 32)),

@@ -55,7 +55,9 @@ class NativeEngine(HostEngine):
     def write(self, state: State) -> None:
         super().write(state)
         if state.slots.size:  # it will be trained, and a store that spans two cache lines is slow
-            self._state = State(*map(_aligned, (self._state.parameters, self._state.slots)), self._state.steps)
+            self._state = State(
+                *map(_aligned, (self._state.parameters, self._state.slots)), self._state.steps
+            )
 
     @contextmanager
     def holding(self, *datasets: Dataset) -> Iterator[None]:

@@ -87,6 +87,8 @@ template <class T, bool is_weight> struct UseGradient {
       p.corners[p.arrays++] =
           reinterpret_cast<const char *>(array + block.row * parameters.ld + block.column);
     };
+    if (block.columns == parameters.ld) // the hardware follows whole rows by itself
+      return p;
     add(slots);
     with_optimizer(optimizer, [&](auto o) {
       add(parameters.data);
@@ -100,6 +102,8 @@ template <class T, bool is_weight> struct UseGradient {
   void apply(Block block, Matrix<T> sums) {
     T *const weights = parameters.data, *const memory = slots;
     const i64 ld = parameters.ld, stride = slot_stride;
+    if (block.columns == ld && sums.ld == ld) // whole rows with no gaps are one long row
+      block = {block.row, 0, 1, block.rows * block.columns};
     const auto each = [&](auto f) {
       each_pack<T>(block, [&](int row, int column, int left) {
         f(row * ld + column, left, P::load(sums.at(row - block.row, column - block.column)));

@@ -133,7 +133,8 @@ void pack_panel(Matrix<T> to, Matrix<T> b, int depth, int columns, bool transpos
       }
     return;
   }
-  for (int j = 0; j < columns; j += P::lanes)
+  // From the right, so that a last pack which runs over into the next row is overwritten.
+  for (int j = (columns - 1) / P::lanes * P::lanes; j >= 0; j -= P::lanes)
     for (int k = 0; k < depth; k += P::lanes) {
       P square[P::lanes];
 #pragma GCC unroll 16

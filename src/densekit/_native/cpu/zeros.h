@@ -38,7 +38,7 @@ template <class T> class ZeroSkipper {
   struct alignas(64) Memory {
     T panel[chunk * widest];
     T sums[band * widest];
-    T tile[lanes * band];
+    T tile[lanes * (band + 1)];
   };
   std::unique_ptr<Memory> memory;
   std::vector<u64> masks; // for each chunk of k, one for each line
@@ -88,40 +88,42 @@ template <class T> class ZeroSkipper {
     }
   }
 
-  void prepare(int lines, int depth) {
+  void prepare(int lines, int chunks) {
     if (!memory)
       memory.reset(new Memory);
-    masks.assign(ceil_div(depth, chunk) * lines, 0);
+    masks.assign(i64(chunks) * lines, 0);
   }
 
   void mask_rows(Rows<T> a, int lines, int depth) {
-    prepare(lines, depth);
+    prepare(lines, ceil_div(depth, chunk));
     for (int i = 0; i < lines; i++)
       for (int k = 0; k < depth; k += lanes)
         masks[i64(k / chunk) * lines + i] |= u64(P::load(a[i] + k, depth - k).non_zero_bits())
                                              << k % chunk;
   }
 
-  void mask_columns(Rows<T> a, int lines, int depth) {
+  void mask_columns(Rows<T> a, int lines, int depth, int steps) {
     using Mask = typename P::Mask;
-    prepare(lines, depth);
-    for (int top = 0; top < depth; top += 16)
-      for (int j = 0; j < lines; j += lanes) {
-        Mask bits{};
-        for (int k = top; k < std::min(depth, top + 16); k++)
-          bits |= Mask(P::load(a[k] + j, lines - j).v != 0) & (1 << k % 16);
-        for (int i = 0; i < std::min(lanes, lines - j); i++)
-          masks[i64(top / chunk) * lines + j + i] |= u64(bits[i]) << top % chunk;
-      }
+    prepare(lines, ceil_div(depth, steps));
+    for (int top = 0; top < depth; top += steps)
+      each_piece(std::min(steps, depth - top), 31, [&](int first, int count) {
+        for (int j = 0; j < lines; j += lanes) {
+          Mask bits{};
+          for (int k = 0; k < count; k++)
+            bits |= Mask(P::load(a[top + first + k] + j, lines - j).v != 0) & (1 << k);
+          for (int i = 0; i < std::min(lanes, lines - j); i++)
+            masks[i64(top / steps) * lines + j + i] |= u64(bits[i]) << first;
+        }
+      });
   }
 
-  // Calls use(first line, lines, first column, columns) with each piece of a.T @ b in `sums`, after
-  // calling ahead(the same, the share of it that is done) as it goes.
+  // Calls use(piece) with each piece of a.T @ b in `sums`. ahead(piece, turns) gives a prefetcher
+  // for what that will need.
   template <class Ahead, class Use>
   void transposed_product(Rows<T> a, int lines, Rows<T> b, int width, int depth, Ahead ahead,
                           Use use) {
-    mask_columns(a, lines, depth);
-    const int chunks = ceil_div(depth, chunk);
+    const int chunks = ceil_div(depth, chunk), steps = ceil_div(depth, chunks);
+    mask_columns(a, lines, depth, steps);
     each_panel<T, most_packs>({0, 0, lines, width}, [&](Block panel, int packs) {
       const auto kernel = line_kernel<true>(packs);
       each_piece(ceil_div(lines, lanes), band / lanes, [&](int first_pack, int count) {
@@ -129,15 +131,15 @@ template <class T> class ZeroSkipper {
         const Block piece{first, panel.column, std::min(count * lanes, lines - first),
                           panel.columns};
         Prefetcher prefetcher = ahead(piece, chunks * piece.rows);
-        for (int top = 0; top < depth; top += chunk) {
-          copy_panel(memory->panel, b.from(top, panel.column), std::min(chunk, depth - top),
+        for (int top = 0; top < depth; top += steps) {
+          copy_panel(memory->panel, b.from(top, panel.column), std::min(steps, depth - top),
                      panel.columns);
-          const u64 *mask = &masks[i64(top / chunk) * lines + first];
+          const u64 *mask = &masks[i64(top / steps) * lines + first];
           for (int i = 0; i < piece.rows; i++) {
             prefetcher.advance();
             // The next panel: further down these columns, or at the top of the next ones.
-            const int next = top + chunk < depth ? top + chunk + i : i;
-            if (i < chunk && next < depth)
+            const int next = top + steps < depth ? top + steps + i : i;
+            if (i < steps && next < depth)
               for (int j = 0; j < panel.columns + line - 1; j += line)
                 simd::prefetch(b[next] + panel.column + (next == i ? panel.columns : 0) + j);
             kernel(mask[i], a.from(top, first + i), memory->panel, memory->sums + i * widest,
@@ -206,7 +208,8 @@ public:
         delta.from(0, block.column), block.columns, x.from(0, block.row), block.rows, depth,
         [&](Block piece, int turns) { return use.prefetcher(place(piece), turns); },
         [&](Block piece) {
-          const Matrix<T> tile{memory->tile, band};
+          // With no gaps between its rows, a tile as wide as the weights is updated in one sweep.
+          const Matrix<T> tile{memory->tile, piece.rows};
           for (int j = 0; j < piece.columns; j += lanes) {
             const int rows = std::min(lanes, piece.columns - j);
             pack_panel(tile, {memory->sums + j, widest}, rows, piece.rows, true);
