@@ -1,6 +1,7 @@
 """Three hidden layers of 1024 units with dropout, on MNIST with no augmentation.
 
-It takes seconds on a GPU, and about a quarter of an hour on one CPU core.
+It takes seconds on a GPU, and minutes on a CPU. The settings were chosen on the last 10,000
+training images, not on the test set.
 """
 
 import argparse
@@ -16,12 +17,14 @@ options = parser.parse_args()
 mnist = dk.load_dataset("mnist")
 model = dk.MLPClassifier(
     (1024, 1024, 1024),
+    activation="gelu",
     scaling="max",
     input_dropout=0.2,
-    dropout=0.3,
-    weight_decay=0.05,
+    dropout=0.5,
+    weight_decay=0.2,
     label_smoothing=0.1,
     learning_rate="cosine",
+    learning_rate_init=0.002,
     batch_size=256,
     max_iter=options.epochs,
     random_state=options.seed,
