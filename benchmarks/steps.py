@@ -40,11 +40,13 @@ def _prepare(contender: str, workload: Workload, device: str) -> None:
     fit(1)
 
 
-def _time(workload: Workload, device: str) -> Timing:
+def _time(workload: Workload) -> Timing:
     """The difference between a long fit and a short one, so that set-up cancels."""
     fit, (short, long) = _prepared[workload], workload.epochs
-    if device == "cuda":  # waking an idle GPU would lengthen the short fit, and flatter the result
-        fit(short)
+    # Waking an idle GPU, or the last contender's threads still spinning, would lengthen the short
+    # fit and flatter the result.
+    time.sleep(0.2)
+    fit(short)
     start = time.perf_counter()
     fit(short)
     middle = time.perf_counter()
@@ -98,7 +100,7 @@ def measure(
         for name, runs in ready.items():
             # In turns, so that a slow spell of the machine falls on all alike.
             rounds = [
-                {c: workers[c].submit(_time, w, device).result() for c, w in runs.items()}
+                {c: workers[c].submit(_time, w).result() for c, w in runs.items()}
                 for _ in range(repeats)
             ]
             for contender in runs:
@@ -131,7 +133,7 @@ def report(results: dict[str, dict[str, Timing]], contenders: list[str]) -> bool
         cells.append(
             f"{ours.loss:.3f}, {alike.loss:.3f}{' (apart)' * strays}" if alike else "not compared"
         )
-        sound &= not strays
+        sound &= not strays and all(t.microseconds > 0 for t in timings.values())
         print(f"| {name} | {ours.workload} | {' | '.join(cells)} |")
     return sound
 

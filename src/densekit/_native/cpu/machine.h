@@ -119,7 +119,7 @@ private:
 
   // A thread is worth its hand-over for some 200,000 multiplications or more.
   int parts_for(double multiplications) const {
-    return std::clamp<double>(multiplications / 2e5, 1, team.size);
+    return std::clamp<double>(multiplications / 2e5, 1, team.width());
   }
 
   // Calls f(block, part) on the parts of an m x n output that costs `each` for every element.

@@ -253,8 +253,8 @@ template <class T> struct Split {
       const int d = std::min(most / a, m);
       const double rows = ceil_div(m, d), own = ceil_div(packs, a);
       // Cycles for each k: two multiplications a cycle, one to fetch each row's factor, and some
-      // eight to bring a pack from another core.
-      if (const double cost = rows * (own / 2 + 1) + 8 * (rows / Pack<T>::lanes + own);
+      // twenty to bring a pack from another core.
+      if (const double cost = rows * (own / 2 + 1) + 20 * (rows / Pack<T>::lanes + own);
           cost < least)
         least = cost, down = d, across = a;
     }

@@ -6,6 +6,7 @@
 #pragma once
 #include "cpu/pack.h"
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
@@ -17,9 +18,13 @@
 
 namespace dk {
 
+using namespace std::chrono_literals;
+
 class Team {
+  using Clock = std::chrono::steady_clock;
+
 public:
-  explicit Team(int size) : size(size), workers(new Worker[size]) {
+  explicit Team(int size) : size(size), allowed(size), workers(new Worker[size]) {
     try {
       for (int i = 1; i < size; i++)
         workers[i].thread = std::thread([this, i] { serve(i); });
@@ -35,22 +40,37 @@ public:
         workers[i].thread.join();
   }
 
-  const int size;
+  // Into how many parts work should be cut now.
+  int width() const { return allowed; }
 
-  // Calls f(0) to f(parts - 1), at most `size` of them, and returns when all have.
+  // Calls f(0) to f(parts - 1), at most `width` of them, and returns when all have.
   template <class F> void run(int parts, const F &f) {
-    if (parts == 1)
-      return f(0);
+    if (parts == 1) {
+      f(0);
+      if (allowed < size)
+        review(Clock::now());
+      return;
+    }
     work = &f;
     call = [](const void *work, int part) { (*static_cast<const F *>(work))(part); };
+    const auto start = Clock::now();
     for (int i = 1; i < parts; i++)
       signal(workers[i], offered);
     perform(0);
+    const auto own_end = Clock::now();
     for (int i = 1; i < parts; i++)
       attempt(i);
     for (int i = 1; i < parts; i++)
-      for (int spins = 0; workers[i].state.load(std::memory_order_acquire) != idle; spins++)
-        relax(spins);
+      for (int spins = 1; workers[i].state.load(std::memory_order_acquire) != idle; spins++) {
+        pause();
+        // Yielding on a busy machine costs a whole time slice, so it is the last resort.
+        if (spins % 1024 == 0 && Clock::now() - own_end > 2ms)
+          std::this_thread::yield();
+      }
+    const auto end = Clock::now();
+    if (end - own_end > 2 * (own_end - start) + 200us)
+      lost += end - own_end;
+    review(end);
     if (out_of_memory.exchange(false))
       throw std::bad_alloc();
   }
@@ -66,17 +86,31 @@ private:
     std::thread thread;
   };
 
+  const int size;
+  int allowed;
+  Clock::time_point reviewed = Clock::now(), changed = reviewed;
+  Clock::duration lost{};
   std::unique_ptr<Worker[]> workers;
   std::atomic<bool> out_of_memory{false};
   const void *work = nullptr;
   void (*call)(const void *, int) = nullptr;
 
-  static void relax(int spins) {
-    if (spins % 512 == 511)
-      std::this_thread::yield();
+  static void pause() {
 #if defined(__SSE2__)
     _mm_pause();
 #endif
+  }
+
+  // A thread that loses its core in mid-part holds up all the rest. If that has taken a third of
+  // the time lately, the team halves; it tries doubling again after a quiet spell.
+  void review(Clock::time_point now) {
+    if (now - reviewed < 20ms)
+      return;
+    if (3 * lost > now - reviewed)
+      allowed = std::max(1, allowed / 2), changed = now;
+    else if (now - changed > 150ms)
+      allowed = std::min(size, 2 * allowed), changed = now;
+    reviewed = now, lost = {};
   }
 
   static void signal(Worker &worker, State state) {
@@ -113,10 +147,10 @@ private:
     };
     while (self.state != stop) {
       // Primitives follow each other within microseconds, sooner than a sleeping thread wakes.
-      const auto until = std::chrono::steady_clock::now() + std::chrono::milliseconds(1);
+      const auto until = Clock::now() + 1ms;
       for (int spins = 0; !wanted(); spins++) {
-        relax(spins);
-        if (spins % 64 == 63 && std::chrono::steady_clock::now() > until) {
+        spins % 512 == 511 ? std::this_thread::yield() : pause();
+        if (spins % 64 == 63 && Clock::now() > until) {
           std::unique_lock lock(self.mutex);
           self.asleep = true;
           self.bell.wait(lock, wanted);
