@@ -55,9 +55,8 @@ class NativeEngine(HostEngine):
     def write(self, state: State) -> None:
         super().write(state)
         if state.slots.size:  # it will be trained, and a store that spans two cache lines is slow
-            self._state = State(
-                *map(_aligned, (self._state.parameters, self._state.slots)), self._state.steps
-            )
+            given = self._state
+            self._state = State(_aligned(given.parameters), _aligned(given.slots), given.steps)
 
     @contextmanager
     def holding(self, *datasets: Dataset) -> Iterator[None]:
