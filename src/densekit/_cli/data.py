@@ -101,22 +101,27 @@ def measure(y: Array, predicted: Array, classes: Array | None) -> dict[str, floa
             raise ValueError("The model overflowed on these rows. Are they like its training data?")
         return {"rmse": float(norm(errors / np.sqrt(len(errors))))}
     if y.ndim == 1 and not (known := known_labels(y, classes)).all():
-        unknown = f"such as {y[~known][0].item()!r}; the model's are {classes[:10].tolist()}"
-        if not known.any():
-            raise ValueError(
-                f"None of the targets is a class of the model: they are labels {unknown}."
-            )
         say(
             f"Warning: {np.sum(~known):,} rows count as wrong, for labels that training never "
-            f"saw, {unknown}."
+            f"saw, {_example(y[~known], classes)}."
         )
     return {"accuracy": float((y == predicted).reshape(len(y), -1).all(axis=1).mean())}
 
 
 def known_labels(y: Array, classes: Array) -> Array:
+    """Which rows have one of `classes`. It is an error if none has."""
     values, inverse = np.unique(y, return_inverse=True)
     known = set(classes.tolist())
-    return np.array([value in known for value in values.tolist()])[inverse]
+    found = np.array([value in known for value in values.tolist()])
+    if not found.any():
+        raise ValueError(
+            f"None of the targets is a class of the model: they are labels {_example(y, classes)}."
+        )
+    return found[inverse]
+
+
+def _example(unknown: Array, classes: Array) -> str:
+    return f"such as {unknown[0].item()!r}; the model's are {classes[:10].tolist()}"
 
 
 def score_text(score: dict[str, float]) -> str:

@@ -32,7 +32,7 @@ class ProgressBar(Observer):
         if self._bar.live.is_started:
             self._bar.stop()
 
-    def started(self, engine: str, epochs: int, rows: int) -> None:
+    def started(self, epochs: int, rows: int) -> None:
         self._epochs, self._start = epochs, time.perf_counter()
         self._task = self._bar.add_task(f"epoch 0/{epochs}", total=epochs * rows, figures="")
         self._bar.start()

@@ -163,7 +163,5 @@ def _watched(
         and y.ndim == 1
         and not (known := reading.known_labels(y_test, classes)).all()
     ):
-        if not known.any():  # better said now than after the training
-            reading.measure(y_test, y_test, classes)
         X_test, y_test = X_test[known], y_test[known]
     return (X_test, y_test) if len(y_test) > 1 else (None, None)

@@ -18,8 +18,6 @@ class Loss(ABC):
 
     #: scikit-learn's name for `mean`.
     out_activation: str
-    #: Whether `y` holds one class index for each row, rather than one value for each output.
-    takes_labels = False
 
     def target(self, y: Array, scores: Array, smoothing: float) -> Array:
         """What `mean` should be, in the shape and type of `scores`."""
@@ -36,8 +34,9 @@ class Loss(ABC):
 
 @final
 class SoftmaxLoss(Loss):
+    """Its `y` is one class index for each row, where the others take a value for each output."""
+
     out_activation = "softmax"
-    takes_labels = True
 
     def target(self, y: Array, scores: Array, smoothing: float) -> Array:
         target = np.full_like(scores, smoothing / scores.shape[1])

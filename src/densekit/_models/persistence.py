@@ -43,9 +43,8 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
             "Upgrade densekit."
         )
     try:
-        unknown = {*document["arguments"]} - {*kind().get_params()} | {*document["state"]} - {
-            *kind._stored
-        }
+        unknown = set(document["arguments"]).difference(kind().get_params())
+        unknown |= set(document["state"]).difference(kind._stored)
         if unknown:
             raise ValueError(
                 f"densekit {document['written_by']} wrote it, and densekit {__version__} does not "

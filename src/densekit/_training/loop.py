@@ -24,7 +24,7 @@ class Ending(Enum):
 class Observer:
     """Hears how training goes. This one does nothing with it."""
 
-    def started(self, engine: str, epochs: int, rows: int) -> None:
+    def started(self, epochs: int, rows: int) -> None:
         """The data is in place, and each of at most `epochs` will have `rows`."""
 
     def advanced(self, rows: int) -> None:
@@ -80,12 +80,12 @@ class Loop:
 
     def _epochs(self) -> Ending:
         history, observer = self.history, self.observer
-        observer.started(self.engine.name, self.schedule.epochs, self.rows)
+        observer.started(self.schedule.epochs, self.rows)
         if self.warm and self.patience.keeps_best:
             # Earlier scores were on other rows, so measure again.
             self.best, history.stale_epochs = self._measure(math.nan), 0
         elif self.warm:
-            self.best = Mark(0, min(filter(math.isfinite, history.losses), default=math.nan))
+            self.best = Mark(0, history.lowest_loss)
         while self.epochs_run < self.schedule.epochs:
             loss = self._epoch()
             self.epochs_run += 1

@@ -51,6 +51,8 @@ class History:
     validation_losses: list[float] = field(default_factory=list)
     #: Epochs since the watched value last improved by the tolerance.
     stale_epochs: int = 0
+    #: The lowest of `losses` before this call, so that no call has to search them.
+    lowest_loss: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,11 @@ class BaseMLP(BaseEstimator, ABC):
     def _metric(self, y: Array, scores: Array, weights: Array | None) -> float:
         """What `score` would give, from encoded targets and raw scores."""
 
+    @property
+    def _is_binary(self) -> bool:
+        """Whether it tells two classes apart, by one logistic output."""
+        return bool(self.out_activation_ == "logistic" and self.n_outputs_ == 1)
+
     def _class_weights(self, y: Array, weights: Array | None, *, incremental: bool) -> Array | None:
         """A weight for each class, if classes are weighted."""
         return None

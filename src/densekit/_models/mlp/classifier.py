@@ -149,10 +149,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         """The share of rows that `predict` gets wholly right."""
         return self._score(accuracy_score, X, y, sample_weight)
 
-    @property
-    def _is_binary(self) -> bool:
-        return len(self.intercepts_[-1]) == 1
-
     def _labels(self, scores: Array) -> Array:
         if np.isnan(scores).any():
             raise ValueError(

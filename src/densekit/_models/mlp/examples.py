@@ -108,12 +108,11 @@ class Examples:
     def _split(self, random: np.random.RandomState) -> Array:
         """scikit-learn's split, which is stratified only for two classes."""
         model = self._model
-        binary = model.out_activation_ == "logistic" and model.n_outputs_ == 1
         self.rows, held_out = train_test_split(
             np.arange(self.count, dtype=np.int32),
             random_state=random,
             test_size=model.validation_fraction,
-            stratify=self._y[:, 0].astype(bool).astype(str) if binary else None,
+            stratify=self._y[:, 0].astype(bool).astype(str) if model._is_binary else None,
         )
         if len(held_out) < 2:
             raise ValueError(

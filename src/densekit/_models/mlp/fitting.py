@@ -244,7 +244,10 @@ class Fitting:
 
         scores, losses = curve("validation_scores_"), curve("validation_loss_curve_")
         stale = getattr(model, "_no_improvement_count", 0)
-        return History(getattr(model, "t_", 0), curve("loss_curve_"), scores, losses, stale)
+        training, lowest = curve("loss_curve_"), getattr(model, "best_loss_", None)
+        if lowest is None:  # early stopping keeps no record of it
+            lowest = min(filter(np.isfinite, training), default=np.inf)
+        return History(getattr(model, "t_", 0), training, scores, losses, stale, lowest)
 
     def _record(self, loop: Loop, state: State) -> None:
         model, history = self.model, loop.history

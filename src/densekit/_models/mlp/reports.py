@@ -71,7 +71,7 @@ def lbfgs_warning(result: Any, iterations: int) -> Warning:
 
 def one_class_warning(model: "BaseMLP", data: Dataset) -> Warning | None:
     """A classifier that is no better than the class frequencies may have learnt nothing else."""
-    binary = model.out_activation_ == "logistic" and model.n_outputs_ == 1
+    binary = model._is_binary
     if data.y is None or not (binary or model.out_activation_ == "softmax"):
         return None
     counts = np.bincount(class_indices(data.y), data.weights)
