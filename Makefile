@@ -3,8 +3,9 @@ BIN := .venv/bin
 # The cuda extra is added where there is an NVIDIA GPU.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 NATIVE := $(wildcard src/densekit/_native/*/* tests/emulator/*.cpp tests/emulator/cuda/*)
-SANITIZED := tests/engines/test_cuda.py tests/engines/test_conformance.py -m gpu \
-	-k "(guard_bands and tf32) or (every_option and softmax and chosen) or tall_batch"
+SANITIZED := tests/engines/test_cuda.py tests/engines/test_conformance.py tests/engines/test_gibbs.py -m gpu \
+	-k "(guard_bands and tf32) or (every_option and softmax and chosen) or tall_batch \
+	or (test_training and tf32-chosen)"
 
 .PHONY: run test test-gpu sanitize lint format benchmark
 

@@ -137,7 +137,7 @@ def torch_fit(w: Workload, device: str, *, tuned: bool = False) -> Fit:
             losses.append(value.detach())
         return torch.stack(losses).mean()
 
-    run = _graphed(torch, steps) if tuned else steps
+    run = graphed(torch, steps) if tuned else steps
 
     def fit(epochs: int) -> float:
         with torch.no_grad():
@@ -155,7 +155,7 @@ def torch_fit(w: Workload, device: str, *, tuned: bool = False) -> Fit:
     return fit
 
 
-def _graphed(torch: Any, work: Callable[[], Any]) -> Callable[[], Any]:
+def graphed(torch: Any, work: Callable[[], Any]) -> Callable[[], Any]:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -171,13 +171,3 @@ def _graphed(torch: Any, work: Callable[[], Any]) -> Callable[[], Any]:
         return result
 
     return replay
-
-
-#: For each contender: the modules that it needs, and its `Fit`.
-CONTENDERS: dict[str, tuple[tuple[str, ...], Callable[[Workload, str], Fit]]] = {
-    "densekit": (("densekit",), densekit_fit),
-    "jax": (("jax", "optax"), jax_fit),
-    "torch-tuned": (("torch",), partial(torch_fit, tuned=True)),
-    "torch": (("torch",), torch_fit),
-    "sklearn": (("sklearn",), sklearn_fit),
-}

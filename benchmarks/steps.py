@@ -12,9 +12,19 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 
-from benchmarks.contenders import CONTENDERS, Fit
-from benchmarks.workloads import NEIGHBOURS, WORKLOADS, Workload
+from benchmarks import contenders as networks
+from benchmarks import gibbs
+from benchmarks.contenders import Fit
+from benchmarks.workloads import NEIGHBOURS, OPTIONS, WORKLOADS, GibbsWorkload, Workload
 
+#: For each contender: the modules that it needs, its function, and that one's other arguments.
+CONTENDERS = {
+    "densekit": (("densekit",), "densekit_fit", {}),
+    "jax": (("jax", "optax"), "jax_fit", {}),
+    "torch-tuned": (("torch",), "torch_fit", {"tuned": True}),
+    "torch": (("torch",), "torch_fit", {}),
+    "sklearn": (("sklearn",), "sklearn_fit", {}),
+}
 _LOSS_TOLERANCE = 0.1
 _prepared: dict[Workload, Fit] = {}
 
@@ -36,7 +46,9 @@ def _start_worker(device: str, threads: int | None) -> None:
 
 
 def _prepare(contender: str, workload: Workload, device: str) -> None:
-    _prepared[workload] = fit = CONTENDERS[contender][1](workload, device)
+    _, name, arguments = CONTENDERS[contender]
+    make = getattr(gibbs if isinstance(workload, GibbsWorkload) else networks, name)
+    _prepared[workload] = fit = make(workload, device, **arguments)
     fit(1)
 
 
@@ -57,7 +69,12 @@ def _time(workload: Workload) -> Timing:
 
 def _sized_for(contender: str, workload: Workload, device: str) -> Workload | None:
     """Contenders that take milliseconds a step get fewer steps. None where one does not apply."""
-    heavy = workload.precision == "bf16"
+    heavy = workload.batch > 4096
+    if isinstance(workload, GibbsWorkload):
+        if workload.options and (contender != "densekit" or device == "cpu"):
+            return None
+        if workload.k > 1 and (contender == "sklearn" or device == "cpu"):
+            return None
     if contender == "sklearn" and (heavy or workload.dropout):
         return None
     if device == "cpu":
@@ -131,7 +148,9 @@ def report(results: dict[str, dict[str, Timing]], contenders: list[str]) -> bool
         )
         strays = alike is not None and not abs(ours.loss / alike.loss - 1) <= _LOSS_TOLERANCE
         cells.append(
-            f"{ours.loss:.3f}, {alike.loss:.3f}{' (apart)' * strays}" if alike else "not compared"
+            f"{ours.loss:.3f}, {alike.loss:.3f}{' (apart)' * strays}"
+            if alike
+            else f"{ours.loss:.4f}"
         )
         sound &= not strays and all(t.microseconds > 0 for t in timings.values())
         print(f"| {name} | {ours.workload} | {' | '.join(cells)} |")
@@ -141,12 +160,13 @@ def report(results: dict[str, dict[str, Timing]], contenders: list[str]) -> bool
 def main() -> None:
     from densekit._engines.select import describe_gpus, why_no_gpu
 
-    known = WORKLOADS | NEIGHBOURS
+    known = WORKLOADS | NEIGHBOURS | OPTIONS
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of: {', '.join(known)}")
     parser.add_argument(
         "--neighbours", action="store_true", help="time the neighbouring shapes too"
     )
+    parser.add_argument("--options", action="store_true", help="time an RBM's options instead")
     parser.add_argument(
         "--device", choices=["cuda", "cpu"], help="by default cuda, if there is one"
     )
@@ -159,7 +179,8 @@ def main() -> None:
     if unknown := set(options.workloads) - known.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
     device = options.device or ("cpu" if why_no_gpu() else "cuda")
-    names = options.workloads or list(known if options.neighbours else WORKLOADS)
+    chosen = OPTIONS if options.options else WORKLOADS | (NEIGHBOURS if options.neighbours else {})
+    names = options.workloads or list(chosen)
     workloads = {name: known[name] for name in names if _sized_for("densekit", known[name], device)}
     contenders = [
         contender

@@ -65,12 +65,37 @@ class Workload:
         return np.reshape(orders, (-1, self.steps, self.batch))
 
 
+@dataclass(frozen=True)
+class GibbsWorkload(Workload):
+    """A binary RBM, trained by CD-k."""
+
+    k: int = 1
+    #: More arguments of `densekit.RBM`. With any, no peer does the same work.
+    options: tuple[tuple[str, object], ...] = ()
+
+    def __str__(self) -> str:
+        extras = [f"{name}={value}" for name, value in self.options]
+        shape = " x ".join(map(str, self.widths))
+        return ", ".join([f"RBM {shape}", f"k={self.k}", f"batch {self.batch}", *extras])
+
+    def data(self) -> tuple[Array, Array]:
+        """Noisy copies of a few patterns, with about as many ones as MNIST has; and which."""
+        rng = np.random.default_rng(0)
+        patterns = rng.random((32, self.widths[0])) < 0.12
+        which = rng.integers(len(patterns), size=self.batch * self.steps)
+        flips = rng.integers(100, size=(len(which), self.widths[0]), dtype=np.uint8) == 0
+        return (patterns[which] ^ flips).astype(np.float32), which
+
+
 WORKLOADS = {
     "tabular": Workload((54, 128, 128, 7), 256, 240, epochs=(2, 102)),
     "default": Workload((784, 100, 10), 200, 300, epochs=(2, 62)),
     "mnist": Workload((784, 800, 10), 128, 468, epochs=(2, 32)),
     "deep": Workload((784, 512, 512, 512, 10), 256, 234, epochs=(2, 32)),
     "wide": Workload((1024, 4096, 4096, 4096, 1024), 8192, 8, precision="bf16", epochs=(2, 62)),
+    "cd1": GibbsWorkload((784, 500), 100, 600, epochs=(2, 22)),
+    "cd25": GibbsWorkload((784, 500), 100, 300, epochs=(1, 7), k=25),
+    "paper": GibbsWorkload((784, 800), 10000, 6, epochs=(2, 202)),
 }
 #: Shapes and options near those above, to show that no gain is tied to one shape.
 NEIGHBOURS = {
@@ -82,4 +107,19 @@ NEIGHBOURS = {
     "mnist-dropout": replace(WORKLOADS["mnist"], widths=(784, 830, 10), batch=120, dropout=0.2),
     "deep-odd": replace(WORKLOADS["deep"], widths=(781, 500, 530, 490, 13), batch=270),
     "wide-odd": replace(WORKLOADS["wide"], widths=(1000, 4000, 4200, 4000, 1000), batch=8000),
+    "cd1-odd": replace(WORKLOADS["cd1"], widths=(777, 530), batch=111),
+    "cd25-odd": replace(WORKLOADS["cd25"], widths=(811, 470), batch=90, k=21),
+    "paper-odd": replace(WORKLOADS["paper"], widths=(779, 830), batch=9500),
+}
+#: An RBM's options, each beside the default.
+OPTIONS = {
+    f"{name}-{label}": replace(WORKLOADS[name], options=tuple(options.items()))
+    for name in ("cd1", "cd25", "paper")
+    for label, options in {
+        "default": {"rng": "philox"},
+        "texture": {"sigmoid": "texture"},
+        "taus": {"rng": "taus-clcg4"},
+        "float64": {"precision": "float64"},
+        "centred-pcd": {"method": "pcd", "centered": True},
+    }.items()
 }

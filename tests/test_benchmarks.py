@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from benchmarks import gibbs
 from benchmarks.contenders import densekit_fit, sklearn_fit
 from benchmarks.steps import Timing, report
-from benchmarks.workloads import Workload
+from benchmarks.workloads import GibbsWorkload, Workload
 
 SMALL = Workload((9, 16, 3), 32, 20)
 
@@ -16,6 +17,11 @@ def test_contenders_learn_the_same_thing(workload):
     ours, theirs = densekit_fit(workload, "cpu"), sklearn_fit(workload, "cpu")
     assert ours(20) == pytest.approx(theirs(20), rel=1e-3)
     assert ours(20) < 0.9 * ours(1)
+
+
+def test_an_rbm_learns_the_benchmark_s_patterns():
+    fit = gibbs.densekit_fit(GibbsWorkload((100, 40), 20, 50), "cpu")
+    assert fit(20) < 0.7 * fit(1)
 
 
 @pytest.mark.parametrize(("loss", "sound"), [(1.05, True), (1.2, False), (float("nan"), False)])

@@ -1,4 +1,4 @@
-"""Fast training of fully connected networks, on fused CUDA kernels or a native CPU engine."""
+"""Fast training of dense networks and Boltzmann machines, on a GPU or a CPU."""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -6,15 +6,28 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from densekit._engines.base import DeviceError
     from densekit._io.datasets import DataSplit, load_dataset
+    from densekit._models.dbn.stack import DBN
+    from densekit._models.dbn.tuned import DBNClassifier, DBNRegressor
     from densekit._models.mlp.classifier import MLPClassifier
     from densekit._models.mlp.regressor import MLPRegressor
     from densekit._models.persistence import load, save
+    from densekit._models.rbm.bernoulli import BernoulliRBM
+    from densekit._models.rbm.estimator import RBM
+    from densekit._models.rbm.partition import LogPartition
+    from densekit._models.recommender.estimator import RBMRecommender
 
 __all__ = [
+    "DBN",
+    "RBM",
+    "BernoulliRBM",
+    "DBNClassifier",
+    "DBNRegressor",
     "DataSplit",
     "DeviceError",
+    "LogPartition",
     "MLPClassifier",
     "MLPRegressor",
+    "RBMRecommender",
     "load",
     "load_dataset",
     "save",
@@ -23,6 +36,13 @@ __version__ = "0.1.0"
 
 # scikit-learn takes a second to import, which `densekit --help` should not wait for.
 _HOMES = {
+    "BernoulliRBM": "_models.rbm.bernoulli",
+    "DBN": "_models.dbn.stack",
+    "DBNClassifier": "_models.dbn.tuned",
+    "DBNRegressor": "_models.dbn.tuned",
+    "LogPartition": "_models.rbm.partition",
+    "RBM": "_models.rbm.estimator",
+    "RBMRecommender": "_models.recommender.estimator",
     "DataSplit": "_io.datasets",
     "DeviceError": "_engines.base",
     "MLPClassifier": "_models.mlp.classifier",

@@ -3,14 +3,11 @@ import io
 import json
 import subprocess
 import sys
-import warnings
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import densekit as dk
-from densekit._cli.main import main
 from densekit._cli.progress import ProgressBar
 
 X = np.random.default_rng(0).random((300, 3)) * [1, 1e4, 1e-3] + [0, 1e6, 0]
@@ -18,18 +15,8 @@ Y = (X[:, 1] > 1.005e6).astype(int)
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def run(run):
     np.savez("set.npz", X=X, y=Y)
-
-    def run(line, code=0):
-        monkeypatch.setattr(sys, "argv", ["densekit", *line.split()])
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as stop:
-            main()
-        out, err = capsys.readouterr()
-        assert stop.value.code == code, err
-        return SimpleNamespace(out=out, err=err)
-
     return run
 
 

@@ -15,6 +15,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import densekit
+from densekit._engines.cuda.lookup import sigmoid_table
 
 HERE = Path(__file__).parent
 NATIVE = Path(densekit.__file__).parent / "_native"
@@ -36,6 +37,8 @@ class Device:
         self.allocated_bytes = self.peak_bytes = 0
         self.blas = SimpleNamespace(prepare=Matmul)
         self._kernels = {}
+        self._table = np.insert(sigmoid_table(), 0, len(sigmoid_table()))
+        self.sigmoid_texture = self._table.ctypes.data
         self.runtime = self._build(HERE / "runtime.cpp", "-O2", mode=ctypes.RTLD_GLOBAL)
         self.runtime.synchronize.restype = ctypes.c_char_p
 
@@ -131,7 +134,7 @@ class Matmul:
     def __init__(self, product, precision, workspace):
         self.p = product
         self.real = np.float64 if precision == "float64" else np.float32
-        self.operand = np.uint16 if precision == "bf16" else self.real
+        self.operand = {"bf16": np.uint16, "fp16": np.float16}.get(precision, self.real)
 
     def close(self):
         self.p = None
@@ -147,11 +150,9 @@ class Matmul:
 
         def read(*where):
             values = matrix(*where)
-            return (
-                (values.astype(np.uint32) << 16).view(np.float32)
-                if values.itemsize == 2
-                else values
-            )
+            if values.dtype == np.uint16:
+                return (values.astype(np.uint32) << 16).view(np.float32)
+            return values.astype(self.real)
 
         def operand(pointer, extent, view, k_major):
             if k_major:

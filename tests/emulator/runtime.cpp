@@ -227,17 +227,24 @@ void emulated_load_matrices(u32 *r, int count, const void *row, bool transposed)
                       : at(8 * i + g, 2 * t) | at(8 * i + g, 2 * t + 1) << 16;
 }
 
-void emulated_mma(float *c, const u32 *a, const u32 *b, bool bf16) {
+// Operands are pairs of 16 bits with that many in the exponent or, for 0, single TF32 numbers.
+void emulated_mma(float *c, const u32 *a, const u32 *b, int exponent_bits) {
+  const auto half = [&](u32 bits) {
+    const float fp16 = as_float((bits & 0x8000) << 16 | (bits & 0x7FFF) << 13) * 0x1p112f;
+    return exponent_bits == 8          ? as_float(bits << 16)
+           : (bits & 0x7C00) == 0x7C00 ? fp16 / 0 * 0
+                                       : fp16;
+  };
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
   const Share *lanes = exchange({a[0], a[1], a[2], a[3], b[0], b[1]});
   for (int i = 0; i < 4; i++)
     for (int k = 0; k < 8; k++) {
       const u32 left = lanes[4 * g + k % 4][i / 2 + k / 4 * 2];
       const u32 right = lanes[4 * (2 * t + i % 2) + k % 4][4 + k / 4];
-      const u32 kept = bf16 ? 0xFFFF0000u : 0xFFFFE000u;
-      c[i] += as_float(left & kept) * as_float(right & kept);
-      if (bf16)
-        c[i] += as_float(left << 16) * as_float(right << 16);
+      if (exponent_bits)
+        c[i] += half(left) * half(right) + half(left >> 16) * half(right >> 16);
+      else
+        c[i] += as_float(left & 0xFFFFE000u) * as_float(right & 0xFFFFE000u);
     }
 }
 }

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from densekit._engines.reference import ReferenceEngine
+from densekit._engines.reference.engine import ReferenceEngine
 from densekit._math.optimizers import Moments
 from densekit._plan.backprop import prediction_plan, training_plan
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch

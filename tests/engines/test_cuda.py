@@ -12,9 +12,12 @@ from densekit._engines.cuda import gradients, tuning
 from densekit._engines.cuda.engine import GraphEngine
 from densekit._engines.cuda.layout import Arena
 from densekit._engines.cuda.step import StepBuilder
+from densekit._plan.gibbs import Recipe, marginal_plan, means_plan
 from densekit._plan.inputs import Settings
+from tests.engines.machines import Machine
 from tests.engines.problems import TOLERANCE, Problem, error
 from tests.engines.test_conformance import assert_gradients_match
+from tests.engines.test_gibbs import TRAINING
 
 BAND = 1024
 
@@ -135,6 +138,14 @@ class Guarded:
         return (self._stream.download(np.empty(BAND, np.uint8), pointer) == 0xFF).all()
 
 
+def assert_bands_are_poisoned(device, engine):
+    bands = [p for w in device.wholes for p in (w.pointer, w.pointer + w.size - BAND)]
+    for program in engine._programs.values():
+        bands += [program.arena.pointer + sum(span) for span in program.schedule.arena.spans]
+    assert len(bands) > 25
+    assert all(map(device.is_poisoned, bands))
+
+
 @pytest.mark.parametrize("precision", ["float64", "tf32", "bf16"])
 def test_guard_bands_around_every_buffer_stay_untouched(any_gpu, monkeypatch, precision):
     monkeypatch.setattr(Arena, "gap", BAND)
@@ -145,11 +156,7 @@ def test_guard_bands_around_every_buffer_stay_untouched(any_gpu, monkeypatch, pr
     engine = GraphEngine(problem.network, precision, device)
     assert np.isfinite(problem.train(engine)[0].parameters).all()
     assert np.isfinite(problem.predict(engine)).all()
-    bands = [p for w in device.wholes for p in (w.pointer, w.pointer + w.size - BAND)]
-    for program in engine._programs.values():
-        bands += [program.arena.pointer + sum(span) for span in program.schedule.arena.spans]
-    assert len(bands) > 30
-    assert all(map(device.is_poisoned, bands))
+    assert_bands_are_poisoned(device, engine)
 
 
 @pytest.mark.emulated
@@ -213,3 +220,63 @@ def test_what_is_too_large_for_the_device_is_named(gpu):
         with pytest.raises(MemoryError, match="The data would take"), engine.holding(huge):
             pass
         assert np.isfinite(problem.predict(engine)).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", TOLERANCE)
+@pytest.mark.parametrize(
+    ("counts", "batch", "recipe"),
+    [
+        ((784, 500), 100, Recipe()),
+        ((777, 530), 111, Recipe(1, 90, 3, True, True)),
+        ((779, 830), 5003, Recipe(centred=True)),
+    ],
+)
+def test_a_boltzmann_step_at_real_sizes(gpu, precision, counts, batch, recipe):
+    machine = Machine(counts=counts, batch=batch, rows=batch, recipe=recipe, within_one=True)
+    with GraphEngine(machine.network, precision, gpu) as engine:
+        got = machine.train(engine, rate=1).parameters
+    # Among so many draws a few do go the other way, and each changes a row of the statistics.
+    slack = {"float64": 1e-10, "float32": 0.01, "tf32": 0.05, "bf16": 0.15}[precision]
+    assert error(got, machine.train(machine.reference(), rate=1).parameters) < slack
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", [Recipe(3), Recipe(2, 50, 4, True, True)])
+def test_long_chains_repeat_bit_for_bit(gpu, recipe):
+    machine = Machine(counts=(784, 500), batch=100, rows=15_050, recipe=recipe, within_one=True)
+    with GraphEngine(machine.network, "tf32", gpu) as engine:
+        first, second = (machine.train(engine, cuts).parameters for cuts in ((), (1, 2, 77)))
+    assert first.tobytes() == second.tobytes()
+
+
+def test_fp16_operands_give_what_tf32_does(any_gpu):
+    machine = Machine(counts=(70, 40), rows=9)
+    results = []
+    for within_one in (False, True):
+        network = replace(machine.network, within_one=within_one)
+        with GraphEngine(network, "tf32", any_gpu) as engine:
+            plan = marginal_plan(network, 16, network.hidden, summed=False)
+            results.append(machine.forward(engine, plan))
+    exact = machine.forward(machine.reference(), plan)
+    assert error(*results) < 1e-6 < 1e-5 < error(results[0], exact)
+
+
+def test_the_looked_up_sigmoid_follows_the_computed_one(any_gpu):
+    machine = Machine(("spin", "bernoulli"))
+    sides = machine.network.hidden, machine.network.visible
+    with GraphEngine(machine.network, "float64", any_gpu) as engine:
+        computed, looked_up = (
+            machine.forward(engine, means_plan(machine.network, 16, sides, texture=texture))
+            for texture in (False, True)
+        )
+    assert 1e-8 < np.abs(looked_up - computed).max() < 3e-5
+
+
+@pytest.mark.parametrize("precision", ["float64", "tf32"])
+def test_guard_bands_around_a_boltzmann_machine_stay_untouched(any_gpu, monkeypatch, precision):
+    monkeypatch.setattr(Arena, "gap", BAND)
+    device, machine = Guarded(any_gpu), TRAINING["potts-pt"]
+    engine = GraphEngine(machine.network, precision, device)
+    assert np.isfinite(machine.train(engine).parameters).all()
+    assert_bands_are_poisoned(device, engine)

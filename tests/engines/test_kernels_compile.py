@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from benchmarks.workloads import WORKLOADS
-from densekit._engines.cuda import jobs
+from benchmarks.workloads import WORKLOADS, GibbsWorkload
+from densekit._engines.cuda import gibbs_jobs, jobs
 from densekit._engines.cuda.schedule import schedule
 from densekit._engines.cuda.transfer import ARRAY_KERNELS
 from densekit._engines.cuda.tuning import Target
 from densekit._math.activations import ACTIVATIONS
+from densekit._plan import gibbs
 from densekit._plan.backprop import prediction_plan, training_plan
+from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.network import Network
 
 if sys.platform != "linux":
@@ -30,6 +32,11 @@ def plans():
     yield training_plan(Network((3000, 3000, 3000), ("tanh",), "poisson"), 2048, "nesterov")
     yield training_plan(Network((9, 1), (), "logistic"), 16, None)
     yield prediction_plan(Network((9, 20, 1), ("relu",), "squared"), 16)
+    potts = Boltzmann(Units("softmax", 9, 3), Units("rectified", 5))
+    yield gibbs.training_plan(potts, 16, gibbs.Recipe(1, 4, 3, True, True))
+    counts = Boltzmann(Units("poisson", 9), Units("spin", 5))
+    yield gibbs.sampling_plan(counts, 16, gibbs.Sampler(True, True), clamped=True)
+    yield gibbs.marginal_plan(counts, 16, counts.hidden)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +51,8 @@ def test_every_family_compiles(arch, precision):
     ]
     phases = [(s, phase) for s, phase in phases if isinstance(phase, jobs.Phase)]
     families = {config.code for _, phase in phases for config in phase.walk()} - {None}
-    known = {kind.code for kind in vars(jobs).values() if getattr(kind, "code", None)}
+    kinds = (vars(jobs) | vars(gibbs_jobs)).values()
+    known = {kind.code for kind in kinds if getattr(kind, "code", None)}
     assert families == known - (set() if target.has_own_products else {"Product", "Chain"})
     sources = [ARRAY_KERNELS, *(phase.source(s.layout) for s, phase in phases)]
     with ThreadPoolExecutor(jit.compile_threads()) as pool:
@@ -56,10 +64,13 @@ def test_every_family_compiles(arch, precision):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_the_benchmark_s_kernels_spill_nothing(name):
     w = WORKLOADS[name]
-    network = Network(w.widths, ("relu",) * (len(w.widths) - 2), "softmax")
-    scheduled = schedule(
-        training_plan(network, w.batch, "adam"), Target(90, 132, 227 << 10, w.precision)
-    )
+    if isinstance(w, GibbsWorkload):
+        machine = Boltzmann(*(Units("bernoulli", width) for width in w.widths))
+        plan, precision = gibbs.training_plan(machine, w.batch, gibbs.Recipe(w.k)), "fp16"
+    else:
+        network = Network(w.widths, ("relu",) * (len(w.widths) - 2), "softmax")
+        plan, precision = training_plan(network, w.batch, "adam"), w.precision
+    scheduled = schedule(plan, Target(90, 132, 227 << 10, precision))
     for phase in scheduled.phases:
         _, report = jit.compile_source(phase.source(scheduled.layout), 90)
         local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)

@@ -107,7 +107,8 @@ def test_an_npz_s_usual_names(write, names):
         write(packed(np.savez, **dict(zip(names, (IMAGES, LABELS[:, None]), strict=True))))
     )
     np.testing.assert_equal(
-        list(vars(data).values()), [IMAGES.reshape(6, 12), LABELS, None, None, None]
+        list(vars(data).values()),
+        [IMAGES.reshape(6, 12), LABELS, None, None, None, IMAGES.shape[1:]],
     )
 
 
@@ -136,7 +137,8 @@ def test_a_folder_and_a_file_beside_its_labels(write, tmp_path):
     write(gzip.compress(idx(LABELS[:2])), "t10k-labels-idx1-ubyte.gz")
     rows = IMAGES.reshape(6, 12)
     np.testing.assert_equal(
-        list(vars(dk.load_dataset(tmp_path)).values()), [rows, LABELS, rows[:2], LABELS[:2], None]
+        list(vars(dk.load_dataset(tmp_path)).values()),
+        [rows, LABELS, rows[:2], LABELS[:2], None, IMAGES.shape[1:]],
     )
     np.testing.assert_array_equal(dk.load_dataset(test_images).y_train, LABELS[:2])
 

@@ -64,6 +64,18 @@ def test_files_of_released_formats_open_and_train_on(name):
     np.testing.assert_allclose(predict(want["X"]), want["after"], rtol=1e-9)
 
 
+@pytest.mark.parametrize(
+    "name", ["rbm-1", "bernoulli-rbm-1", "dbn-1", "dbn-classifier-1", "recommender-1"]
+)
+def test_boltzmann_files_of_released_formats_open_and_train_on(name):
+    want = json.loads((RELEASED / "expected.json").read_text())[name]
+    model = dk.load(RELEASED / f"{name}.safetensors")
+    assert b"densekit._" not in pickle.dumps(model)
+    np.testing.assert_allclose(getattr(model, want["method"])(want["X"]), want["before"], rtol=1e-6)
+    if "after" in want:
+        np.testing.assert_allclose(model.partial_fit(want["X"]).components_, want["after"], 1e-9)
+
+
 def test_a_pickle_names_only_public_classes(saved):
     assert b"densekit._" not in pickle.dumps(dk.load(saved))
 

@@ -1,21 +1,18 @@
 """`densekit predict` and `densekit evaluate`."""
 
-import csv
 import json
-import re
-import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from densekit._cli import data as reading
+from densekit._cli.writing import text_output, write_csv
 from densekit._io.datasets import DataSplit, load_dataset, matching
-from densekit._io.files import replacing
+from densekit._models.mlp.base import BaseMLP
 from densekit._models.persistence import load
+from densekit._models.rbm.base import BaseRBM
 from densekit._typing import Array
-
-_ROWS_AT_ONCE = 8192
 
 
 def predict(
@@ -36,12 +33,10 @@ def predict(
     if proba:
         header += [f"proba_{label}" for label in model.classes_.tolist()]
         columns.append(model.predict_proba(X)[:, : len(model.classes_)])
-    if output is None:
-        _write_csv(sys.stdout, header, columns)
-        return
-    with replacing(output) as temporary, temporary.open("w", newline="", encoding="utf-8") as file:
-        _write_csv(file, header, columns)
-    reading.say(f"Wrote {len(X):,} predictions to {output}")
+    with text_output(output) as file:
+        write_csv(file, header, columns)
+    if output is not None:
+        reading.say(f"Wrote {len(X):,} predictions to {output}")
 
 
 def evaluate(
@@ -73,7 +68,18 @@ def evaluate(
 
 def _load(path: Path, device: str | None) -> Any:
     model = load(path, device=device)
-    # A model fitted on a data frame gets arrays here, whose columns `_scored_part` has matched.
+    if not isinstance(model, BaseMLP):
+        hint = (
+            "Use densekit rbm sample or score."
+            if isinstance(model, BaseRBM)
+            else "Use it from Python."
+        )
+        raise ValueError(f"{path} holds a {type(model).__name__}, not a predictor of rows. {hint}")
+    return by_position(model)
+
+
+def by_position(model: Any) -> Any:
+    """A model fitted on a data frame gets arrays here, whose columns have been matched by name."""
     if (names := model.__dict__.pop("feature_names_in_", None)) is not None:
         model._notes["columns"] = list(names)
     return model
@@ -105,23 +111,3 @@ def _scored_part(model: Any, data: DataSplit, source: str) -> tuple[Array, Array
 
 def _names(name: str, values: Array) -> list[str]:
     return [name] if values.ndim == 1 else [f"{name}_{i}" for i in range(values.shape[1])]
-
-
-def _as_text(value: object) -> str:
-    """A spreadsheet would run text that starts like a formula, unless a quote comes first."""
-    text = str(value)
-    formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[+-][0-9.]*", text)
-    return f"'{text}" if formula else text
-
-
-def _write_csv(file: IO[str], header: list[str], columns: list[Array]) -> None:
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(header)
-    for first in range(0, len(columns[0]), _ROWS_AT_ONCE):
-        cells: list[Any] = []
-        for values in columns:
-            for column in values.reshape(len(values), -1)[first : first + _ROWS_AT_ONCE].T:
-                cells.append(
-                    column.astype(str) if column.dtype.kind in "biuf" else map(_as_text, column)
-                )
-        writer.writerows(zip(*cells, strict=True))

@@ -8,6 +8,7 @@ from scipy.linalg import norm
 
 from densekit._io.arrays import holds_arrays
 from densekit._io.datasets import DataSplit, checked_targets, read_one_array
+from densekit._io.fasta import holds_sequences
 from densekit._io.files import check_writable
 from densekit._typing import Array
 
@@ -52,7 +53,9 @@ def require_finite(array: Array, source: str) -> None:
 
 def check_output(output: Path, model: Path | None = None) -> None:
     check_writable(output)
-    if output.is_file() and (holds_arrays(output) or (model and output.samefile(model))):
+    if output.is_file() and (
+        holds_arrays(output) or holds_sequences(output) or (model and output.samefile(model))
+    ):
         raise ValueError(f"The output would overwrite the input file {output}.")
 
 

@@ -24,22 +24,7 @@ def model(path: Path) -> list[str]:
     from densekit._models.persistence import load  # slow to import
 
     fitted = load(path)
-    weights = fitted._weights()
-    lines = [
-        type(fitted).__name__,
-        f"layers: {'-'.join(map(str, weights.widths))}, {fitted.activation}, "
-        f"{fitted.out_activation_} output",
-        f"parameters: {weights.flat.size:,} in {weights.flat.dtype}",
-    ]
-    if hasattr(fitted, "classes_"):
-        labels = fitted.classes_.tolist()
-        shown = ", ".join(map(repr, labels[:20])) + ", ..." * (len(labels) > 20)
-        lines.append(f"classes ({len(labels)}): {shown}")
-    if hasattr(fitted, "loss_"):
-        lines.append(
-            f"trained on {fitted.engine_} for {fitted.n_iter_} epochs, "
-            f"to a loss of {fitted.loss_:.4g}"
-        )
+    lines = [type(fitted).__name__, *fitted._describe()]
     defaults = type(fitted)().get_params()
     changed = (f"{k}={v!r}" for k, v in fitted.get_params().items() if repr(v) != repr(defaults[k]))
     return [*lines, f"arguments: {', '.join(changed) or 'the defaults'}"]

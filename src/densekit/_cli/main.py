@@ -5,19 +5,34 @@ import sys
 import warnings
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from densekit import __version__
+from densekit._cli.flags import (
+    Data,
+    Device,
+    Json,
+    Labels,
+    Model,
+    ModelDevice,
+    Precision,
+    SavedModel,
+    Seed,
+    Target,
+    option,
+)
+from densekit._cli.rbm import commands as rbm
 
 app = typer.Typer(
-    help="Train fully connected networks fast, on a GPU or a CPU.",
+    help="Train dense networks and Boltzmann machines fast, on a GPU or a CPU.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(rbm.app, name="rbm")
 
 
 class Task(StrEnum):
@@ -33,28 +48,8 @@ class Scaling(StrEnum):
     none = "none"
 
 
-def _option(help_text: str, *names: str, **details: Any) -> Any:
-    return typer.Option(*names, help=help_text, **details)
-
-
-Data = Annotated[
-    str,
-    typer.Argument(
-        help="An IDX, NPY or NPZ file, a folder of IDX files, or digits, mnist or fashion-mnist."
-    ),
-]
-Model = Annotated[Path, typer.Argument(help="A model file.")]
-Target = Annotated[
-    str | None, _option("The target's name or, failing that, its column from 0.", metavar="COL")
-]
-Labels = Annotated[Path | None, _option("A separate file that holds the targets.", metavar="FILE")]
-Json = Annotated[bool, _option("Print the result as one JSON object.", "--json")]
-_DEVICES = "auto, cpu, cuda, cuda:N or reference."
-ModelDevice = Annotated[str | None, _option(f"{_DEVICES} By default, the model's own.")]
-
-
 @app.callback(invoke_without_command=True)
-def _root(version: Annotated[bool, _option("Print the version.", "--version")] = False) -> None:
+def _root(version: Annotated[bool, option("Print the version.", "--version")] = False) -> None:
     if version:
         print(f"densekit {__version__}")
         raise typer.Exit
@@ -65,30 +60,30 @@ def train(
     data: Data,
     target: Target = None,
     labels: Labels = None,
-    test: Annotated[str | None, _option("Data to score on.", metavar="DATA")] = None,
+    test: Annotated[str | None, option("Data to score on.", metavar="DATA")] = None,
     holdout: Annotated[
         float,
-        _option("The share of rows kept for scoring, if there is no test data.", min=0, max=0.9),
+        option("The share of rows kept for scoring, if there is no test data.", min=0, max=0.9),
     ] = 0.1,
-    task: Annotated[Task, _option("By default, inferred from the targets.")] = Task.auto,
-    hidden: Annotated[str, _option("The widths of the hidden layers.")] = "256,256",
+    task: Annotated[Task, option("By default, inferred from the targets.")] = Task.auto,
+    hidden: Annotated[str, option("The widths of the hidden layers.")] = "256,256",
     activation: Annotated[
-        str, _option("relu, leaky_relu, gelu, silu, tanh, logistic or identity.")
+        str, option("relu, leaky_relu, gelu, silu, tanh, logistic or identity.")
     ] = "relu",
     epochs: Annotated[
-        int | None, _option("By default 20, or up to 200 for a small set.", min=1)
+        int | None, option("By default 20, or up to 200 for a small set.", min=1)
     ] = None,
-    batch_size: Annotated[int, _option("Rows in a step.", min=1)] = 128,
-    lr: Annotated[float, _option("Adam's first learning rate. It falls to zero.")] = 3e-3,
-    dropout: Annotated[float, _option("The share of hidden units dropped.")] = 0.0,
-    weight_decay: Annotated[float, _option("Decoupled weight decay.")] = 0.0,
+    batch_size: Annotated[int, option("Rows in a step.", min=1)] = 128,
+    lr: Annotated[float, option("Adam's first learning rate. It falls to zero.")] = 3e-3,
+    dropout: Annotated[float, option("The share of hidden units dropped.")] = 0.0,
+    weight_decay: Annotated[float, option("Decoupled weight decay.")] = 0.0,
     scaling: Annotated[
-        Scaling, _option("By default max for pixels, and standard for other features.")
+        Scaling, option("By default max for pixels, and standard for other features.")
     ] = Scaling.auto,
-    device: Annotated[str, _option(_DEVICES)] = "auto",
-    precision: Annotated[str, _option("auto, float64, float32, tf32 or bf16.")] = "auto",
-    seed: Annotated[int, _option("The random seed.", min=0, max=2**32 - 1)] = 0,
-    output: Annotated[Path | None, _option("Where to save the model.", "--output", "-o")] = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    seed: Seed = 0,
+    output: SavedModel = None,
     as_json: Json = False,
 ) -> None:
     """Train a network, and score it on rows that it has not seen."""
@@ -117,9 +112,9 @@ def predict(
     model: Model,
     data: Data,
     output: Annotated[
-        Path | None, _option("Where to write. By default, standard output.", "--output", "-o")
+        Path | None, option("Where to write. By default, standard output.", "--output", "-o")
     ] = None,
-    proba: Annotated[bool, _option("Add each class's probability.", "--proba")] = False,
+    proba: Annotated[bool, option("Add each class's probability.", "--proba")] = False,
     device: ModelDevice = None,
 ) -> None:
     """Write a CSV of predictions, a row for each row of DATA, or of its test part if it has one."""

@@ -1,19 +1,23 @@
 """Training's progress on standard error: a bar in a terminal, and some lines in a log."""
 
 import time
-from typing import Self
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
+from densekit._cli.data import say
+from densekit._models.base import Interrupted
 from densekit._training.loop import Observer
 
 _MOST_LINES = 20
 
 
 class ProgressBar(Observer):
-    def __init__(self, score_name: str) -> None:
-        self._score_name = score_name
+    def __init__(self, score_name: str = "", loss_name: str = "loss") -> None:
+        self._score_name, self._loss_name = score_name, loss_name
         self._console = Console(stderr=True, markup=False, highlight=False)
         self._bar = Progress(
             TextColumn("{task.description}"),
@@ -25,10 +29,7 @@ class ProgressBar(Observer):
         )
         self._rows = 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def stop(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
 
@@ -43,7 +44,7 @@ class ProgressBar(Observer):
 
     def epoch_ended(self, number: int, loss: float, score: float | None) -> None:
         now = time.perf_counter()
-        figures = f"loss {loss:.4g}"
+        figures = f"{self._loss_name} {loss:.4g}"
         figures += "" if score is None else f"  {self._score_name} {score:.4f}"
         figures += f"  {self._rows / (now - self._start):,.0f} rows/s"
         if number == 1:  # the first epoch may have waited for the compiler
@@ -53,3 +54,18 @@ class ProgressBar(Observer):
         due = number % -(-self._epochs // _MOST_LINES) == 0 or number == self._epochs
         if self._bar.disable and due:
             self._console.print(f"{epoch}  {figures}", soft_wrap=True)
+
+
+@contextmanager
+def showing(bar: ProgressBar) -> Iterator[ProgressBar]:
+    """For a fit that `bar` observes. Ctrl-C ends the command."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", Interrupted)
+            yield bar
+    except Interrupted:
+        bar.stop()
+        say("Interrupted. Nothing was saved.")
+        raise SystemExit(130) from None
+    finally:
+        bar.stop()

@@ -3,7 +3,6 @@
 import json
 import re
 import time
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,17 @@ import numpy as np
 
 from densekit._cli import data as reading
 from densekit._cli.data import say
-from densekit._cli.progress import ProgressBar
+from densekit._cli.flags import by_their_own_names
+from densekit._cli.progress import ProgressBar, showing
 from densekit._engines import select
 from densekit._io.datasets import load_dataset, matching
 from densekit._models.mlp.classifier import MLPClassifier
 from densekit._models.mlp.regressor import MLPRegressor
-from densekit._models.mlp.reports import Interrupted
 from densekit._models.persistence import save_with_notes
 from densekit._typing import Array
 
 #: Unless told otherwise, a small set gets more epochs, toward this many steps.
 _STEPS = 2000
-_FLAGS = {"learning_rate_init": "lr", "weight_decay": "weight-decay"}
 
 Part = tuple[Array, Array]
 
@@ -88,13 +86,8 @@ def train(
     )
 
     start = time.perf_counter()
-    with ProgressBar("accuracy" if classify else "R2") as bar, warnings.catch_warnings():
-        warnings.simplefilter("error", Interrupted)
-        try:
-            model._train((X, y, None), (*watched, None), observer=bar)
-        except Interrupted:
-            say("Interrupted. Nothing was saved.")
-            raise SystemExit(130) from None
+    with showing(ProgressBar("accuracy" if classify else "R2")) as bar:
+        model._train((X, y, None), (*watched, None), observer=bar)
     seconds = time.perf_counter() - start
     score = reading.measure(test[1], model.predict(test[0]), classes) if test else {}
     if output is not None:
@@ -123,13 +116,8 @@ def _classifies(y: Array, task: str) -> bool:
 
 def _check_flags(arguments: dict[str, Any]) -> None:
     """Reports a bad flag by its own name, before any data is read."""
-    try:
+    with by_their_own_names():
         MLPClassifier(**arguments).set_params(max_iter=1, scaling=None)._validate_params()
-    except ValueError as error:
-        pattern = r"The '(\w+)' parameter of \w+"
-        raise ValueError(
-            re.sub(pattern, lambda m: f"--{_FLAGS.get(m[1], m[1])}", str(error))
-        ) from None
     select.resolve(arguments["device"], arguments["precision"], np.dtype(np.float32), 0)
 
 

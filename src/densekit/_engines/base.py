@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
-from densekit._plan.network import Network
-from densekit._plan.primitives import Plan
+from densekit._plan.network import Architecture
+from densekit._plan.primitives import Buffer, Plan
 from densekit._typing import Array
 
 
@@ -35,7 +35,7 @@ class Engine(ABC):
     #: Whether the engine computes on a GPU.
     on_gpu: ClassVar[bool] = False
 
-    def __init__(self, network: Network, precision: str) -> None:
+    def __init__(self, network: Architecture, precision: str) -> None:
         self.network = network
         self.precision = precision
         #: The type of the parameters, and of all arithmetic outside products.
@@ -65,6 +65,10 @@ class Engine(ABC):
         """
 
     @abstractmethod
+    def advance(self, plan: Plan, seed: int, schedule: Array, model: int = 0) -> None:
+        """Runs a plan that reads no data: a step for each row of `schedule`, (steps, 2)."""
+
+    @abstractmethod
     def gradient(
         self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
     ) -> tuple[float, Array]:
@@ -89,7 +93,7 @@ class Engine(ABC):
         """About a quarter of a second's steps: Ctrl-C is answered between calls."""
         # A step costs as much as some 30 more rows would, since it touches every parameter.
         flops = plan.flops_per_row * (plan.batch + 30)
-        return max(1, min(8192, int(0.25 * self.flops_per_second / flops)))
+        return max(1, min(8192, 200_000 // plan.length, int(0.25 * self.flops_per_second / flops)))
 
     def prediction_batch(self) -> int:
         """The batch size to use in prediction plans."""
@@ -125,3 +129,15 @@ class HostEngine(Engine):
 
     def read_parameters(self) -> Array:
         return self._state.parameters.copy()
+
+    def _carried(self, plan: Plan, model: int) -> dict[Buffer, Array]:
+        """One model's carried buffers, to be changed in place."""
+        arrays = {}
+        for buffer in plan.carried:
+            dtype, carried = buffer.dtype or self.dtype, self._state.carried
+            shape = len(self._state.steps), *plan.shape(buffer)
+            given = carried[buffer.name] if buffer.name in carried else np.zeros(shape, dtype)
+            assert given.shape == shape
+            carried[buffer.name] = np.require(given, dtype, ["C", "A", "W"])
+            arrays[buffer] = carried[buffer.name][model]
+        return arrays

@@ -12,8 +12,9 @@ from densekit._plan.inputs import SOURCE_TYPES, Dataset, Order, Settings
 from densekit._typing import Array
 
 _DATA = struct.Struct("=Qqqq6Q")
-_REST = struct.Struct("=qQqQ Q6d 3q4Q")
+_REST = struct.Struct("=qQqQ Q9d 3q5Q")
 TASK_BYTES = _DATA.size + _REST.size
+NO_DATA = bytes(_DATA.size)
 
 #: Makes a contiguous copy of a host array available to the engine, and returns its address there.
 Place = Callable[[Array], int]
@@ -24,9 +25,11 @@ def struct_name(name: str) -> str:
     return re.sub(r"(?:^|_)(.)", lambda match: match[1].upper(), name)
 
 
-def pack_matrix(address: int, dtype: np.dtype[Any], strides: tuple[int, ...]) -> bytes:
-    """A `Data` that is only a dense matrix."""
-    return _DATA.pack(address, SOURCE_TYPES.index(dtype), *strides, *[0] * 6)
+def pack_matrix(
+    address: int, dtype: np.dtype[Any], strides: tuple[int, ...], weights: int = 0
+) -> bytes:
+    """A `Data` that is only a dense matrix, and perhaps the address of its rows' weights."""
+    return _DATA.pack(address, SOURCE_TYPES.index(dtype), *strides, *[0] * 5, weights)
 
 
 def pack_data(
@@ -70,12 +73,14 @@ def pack_task(
     schedule: int = 0,
     losses: int = 0,
     output: int = 0,
+    texture: int = 0,
 ) -> bytes:
-    """A `Task`. `rows` is the address of `order.rows`; the last four are addresses too."""
+    """A `Task`. `rows` is the address of `order.rows`; so are the four from `dropout`."""
     moments = settings.moments
     return data + _REST.pack(
         *(order.count, rows, order.key is not None, order.key or 0),
         *(settings.seed, settings.alpha, settings.max_norm, settings.label_smoothing),
         *(moments.beta_1, moments.beta_2, moments.epsilon),
-        *(first, batch, steps_done, dropout, schedule, losses, output),
+        *(settings.l1, settings.sparsity_target, settings.sparsity_cost),
+        *(first, batch, steps_done, dropout, schedule, losses, output, texture),
     )

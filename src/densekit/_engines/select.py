@@ -10,9 +10,9 @@ import numpy as np
 from densekit._engines.base import DeviceError, Engine
 from densekit._engines.cpu import builds
 from densekit._engines.cpu.engine import NativeEngine
-from densekit._engines.reference import ReferenceEngine
+from densekit._engines.reference.engine import ReferenceEngine
 from densekit._plan.inputs import DeviceArray
-from densekit._plan.network import Network
+from densekit._plan.network import Architecture
 
 PRECISIONS = ("auto", "float64", "float32", "tf32", "bf16")
 GPU_PRECISIONS = ("tf32", "bf16")
@@ -79,7 +79,7 @@ def resolve(
     return ("cpu" if device == "auto" else device), precision
 
 
-def open_engine(network: Network, device: str, precision: str) -> Engine:
+def open_engine(network: Architecture, device: str, precision: str) -> Engine:
     """An engine for a device and a precision that `resolve` has settled."""
     ordinal = gpu_ordinal(device)
     if ordinal is None:

@@ -16,18 +16,18 @@ from densekit._typing import Array
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _PIECE_BYTES = 16 << 20
-_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, tokenize.TokenError)
+DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, tokenize.TokenError)
 
 
 def read_arrays(path: Path) -> Array | dict[str, Array]:
     """The array in an IDX or NPY file, or those in an NPZ file by name."""
     try:
-        with _open(path) as file:
+        with open_unpacked(path) as file:
             magic = file.read(6)
             file.seek(0)
             if reader := _reader(magic):
                 return reader(file)
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise ValueError(f"{path} is truncated or damaged ({error}).") from None
     except ValueError as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
@@ -36,7 +36,7 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
 
 def holds_arrays(path: Path) -> bool:
     """Whether a file starts as an IDX, NPY or NPZ file does."""
-    with suppress(OSError, *_DAMAGE), _open(path) as file:
+    with suppress(OSError, *DAMAGE), open_unpacked(path) as file:
         return _reader(file.read(6)) is not None
     return False
 
@@ -51,7 +51,7 @@ def _reader(magic: bytes) -> Callable[[IO[bytes]], Array | dict[str, Array]] | N
     return _read_idx if is_idx else None
 
 
-def _open(path: Path) -> IO[bytes]:
+def open_unpacked(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         compressed = file.read(2) == b"\x1f\x8b"
     return cast(IO[bytes], gzip.open(path)) if compressed else path.open("rb")

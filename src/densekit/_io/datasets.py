@@ -25,7 +25,8 @@ class DataSplit:
     """A data set. Features are matrices, with each image flattened to a row, in the file's type.
 
     `y_train` is None if the data has no targets, and `X_test` and `y_test` if it has no test part.
-    `feature_names` is None unless the features are the fields of a structured array.
+    `feature_names` is None unless the features are the fields of a structured array. `row_shape` is
+    the shape that a row had in the file, such as (28, 28).
     """
 
     X_train: Array
@@ -33,6 +34,7 @@ class DataSplit:
     X_test: Array | None = None
     y_test: Array | None = None
     feature_names: tuple[str, ...] | None = None
+    row_shape: tuple[int, ...] | None = None
 
 
 def load_dataset(source: str | os.PathLike[str], *, target: str | int | None = None) -> DataSplit:
@@ -68,11 +70,13 @@ def load_dataset(source: str | os.PathLike[str], *, target: str | int | None = N
             key.replace("test", "train"): array for key, array in parts.items() if "test" in key
         }
     X, y, names = _table(parts, "train", column, str(source))
+    shape = parts["X_train"].shape[1:]
+    shape = shape if math.prod(shape) == X.shape[1] and shape else X.shape[1:]
     if "X_test" not in parts:
-        return DataSplit(X, y, feature_names=names)
+        return DataSplit(X, y, feature_names=names, row_shape=shape)
     X_test, y_test, test_names = _table(parts, "test", column, str(source))
     X_test = matching(X_test, test_names, X.shape[1], names, f"The test part of {source}")
-    return DataSplit(X, y, X_test, y_test, names)
+    return DataSplit(X, y, X_test, y_test, names, shape)
 
 
 def matching(
@@ -112,7 +116,7 @@ def _digits() -> dict[str, Array]:
     from sklearn.datasets import load_digits  # slow to import
 
     X, y = load_digits(return_X_y=True)
-    X, test = X.astype(np.uint8), np.arange(len(y)) % 5 == 4
+    X, test = X.astype(np.uint8).reshape(-1, 8, 8), np.arange(len(y)) % 5 == 4
     return {"X_train": X[~test], "y_train": y[~test], "X_test": X[test], "y_test": y[test]}
 
 

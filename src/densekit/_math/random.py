@@ -24,13 +24,22 @@ def philox(counter: tuple[Array | int, ...], key: int) -> Array:
     return np.stack([a, b, c, d], axis=-1).astype(np.uint32)
 
 
-def dropout_factors(rate: float, shape: tuple[int, ...], seed: int, step: int, site: int) -> Array:
-    """0 for each dropped unit of a batch and 1 / (1 - rate) for each kept one."""
+def draws(shape: tuple[int, ...], seed: int, step: int, site: int) -> Array:
+    """32 random bits for each row and column. A `site` numbers one place in a step."""
     rows, width = shape
     quads = np.arange(-(-width // 4))
     place = (quads, np.arange(rows)[:, None], step & _WORD, (step >> 32 << 16) | site)
-    draws = philox(place, seed).reshape(rows, -1)[:, :width]
-    return (draws >= int(rate * 2**32)) / (1 - rate)
+    return philox(place, seed).reshape(rows, -1)[:, :width]
+
+
+def uniform(words: Array) -> Array:
+    """Numbers strictly between 0 and 1. They have 23 bits, so that float32 holds them exactly."""
+    return ((words >> 9) + 0.5) / 2**23
+
+
+def dropout_factors(rate: float, shape: tuple[int, ...], seed: int, step: int, site: int) -> Array:
+    """0 for each dropped unit of a batch and 1 / (1 - rate) for each kept one."""
+    return (draws(shape, seed, step, site) >= int(rate * 2**32)) / (1 - rate)
 
 
 def permute(positions: Array, count: int, key: int) -> Array:

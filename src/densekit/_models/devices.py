@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from densekit._engines import select
 from densekit._engines.base import Engine
-from densekit._plan.network import Network
+from densekit._plan.network import Architecture
 
 
 class EngineKeeper:
@@ -18,13 +18,13 @@ class EngineKeeper:
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._key: tuple[Network, str, str] | None = None
+        self._key: tuple[Architecture, str, str] | None = None
         self._engine: Engine | None = None
         #: The name of the engine that was last handed out.
         self.last_used: str | None = None
 
     @contextmanager
-    def using(self, network: Network, device: str, precision: str) -> Iterator[Engine]:
+    def using(self, network: Architecture, device: str, precision: str) -> Iterator[Engine]:
         key = network, device, precision
         if not device.startswith("cuda"):
             engine = select.open_engine(*key)

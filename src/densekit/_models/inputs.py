@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.utils.validation import _check_sample_weight, validate_data
+from sklearn.utils.validation import _check_sample_weight, check_array, validate_data
 
 from densekit._engines import select
 from densekit._plan.inputs import SOURCE_TYPES, DeviceArray
@@ -30,14 +30,39 @@ def placed_like(array: Array, other: Any) -> Any:
     return array if borrowed is None else borrowed.upload_like(array)
 
 
+def beside_given(result: Any, X: Any) -> Any:
+    """`result`, on the GPU if the checked features X are."""
+    moves = isinstance(X, DeviceArray) and isinstance(result, np.ndarray)
+    return X.upload_like(result) if moves else result
+
+
 def check_features(model: Any, X: Any, *, reset: bool) -> Any:
     """X, fit for a `Dataset`. Its width and column names are checked, or recorded if `reset`."""
     if not reset and _is_plainly_valid(model, X):
         return X
-    on_gpu = select.borrow(X, "X")
+    on_gpu = X if isinstance(X, DeviceArray) else select.borrow(X, "X")
     if on_gpu is not None:
-        return _check_gpu_features(model, on_gpu, reset=reset)
-    X = validate_data(model, X, reset=reset, **_CHECKS)
+        _check_gpu_shape(on_gpu)
+        validate_data(model, np.broadcast_to(0.0, on_gpu.shape), reset=reset, skip_check_array=True)
+        return _on_model_s_device(model, on_gpu)
+    return _readable(validate_data(model, X, reset=reset, **_CHECKS))
+
+
+def check_matrix(model: Any, X: Any, width: int) -> Any:
+    """Like `check_features`, for rows of `width` values that are not the model's features."""
+    if (on_gpu := select.borrow(X, "X")) is not None:
+        _check_gpu_shape(on_gpu)
+    X = (
+        _readable(check_array(X, **_CHECKS))
+        if on_gpu is None
+        else _on_model_s_device(model, on_gpu)
+    )
+    if X.shape[1] != width:
+        raise ValueError(f"X has {X.shape[1]} columns, but the model has {width} hidden units.")
+    return X
+
+
+def _readable(X: Any) -> Any:
     if X.dtype == np.bool_:
         X = X.astype(np.uint8) if sparse.issparse(X) else X.view(np.uint8)
     _check_row_count(X.shape[0])
@@ -79,13 +104,15 @@ def _canonical(X: Any) -> Any:
     return X
 
 
-def _check_gpu_features(model: Any, X: DeviceArray, *, reset: bool) -> Any:
+def _check_gpu_shape(X: DeviceArray) -> None:
     if len(X.shape) != 2 or 0 in X.shape:
         raise ValueError(
             f"Expected a 2D array with at least one row and column, got shape {X.shape}."
         )
     _check_row_count(X.shape[0])
-    validate_data(model, np.broadcast_to(0.0, X.shape), reset=reset, skip_check_array=True)
+
+
+def _on_model_s_device(model: Any, X: DeviceArray) -> Any:
     if not X.is_finite():
         raise ValueError("Input X contains NaN or infinity.")
     if model.device in ("cpu", "reference"):

@@ -9,11 +9,22 @@ import numpy as np
 from densekit import __version__
 from densekit._engines import select
 from densekit._io import model_file
-from densekit._models.mlp.base import BaseMLP
+from densekit._models.base import Model
+from densekit._models.dbn.stack import DBN
+from densekit._models.dbn.tuned import DBNClassifier, DBNRegressor
 from densekit._models.mlp.classifier import MLPClassifier
 from densekit._models.mlp.regressor import MLPRegressor
+from densekit._models.rbm.bernoulli import BernoulliRBM
+from densekit._models.rbm.estimator import RBM
+from densekit._models.recommender.estimator import RBMRecommender
 
-_KINDS: dict[str, type[BaseMLP]] = {"MLPClassifier": MLPClassifier, "MLPRegressor": MLPRegressor}
+_KINDS: dict[str, type[Model]] = {
+    kind.__name__: kind
+    for kind in (
+        *(MLPClassifier, MLPRegressor, RBM, BernoulliRBM),
+        *(DBN, DBNClassifier, DBNRegressor, RBMRecommender),
+    )
+}
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -36,53 +47,57 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
     """
     path = Path(path)
     document = model_file.read(path)
-    kind = _KINDS.get(str(document.get("kind")))
-    if kind is None:
+    if str(document.get("kind")) not in _KINDS:
         raise ValueError(
             f"{path} holds a {document.get('kind')!r}, which this densekit does not know. "
             "Upgrade densekit."
         )
     try:
-        unknown = set(document["arguments"]).difference(kind().get_params())
-        unknown |= set(document["state"]).difference(kind._stored)
-        if unknown:
-            raise ValueError(
-                f"densekit {document['written_by']} wrote it, and densekit {__version__} does not "
-                f"know {', '.join(sorted(unknown))}. Upgrade densekit."
-            )
-        model = kind(**document["arguments"])
-        model.__dict__.update(
-            {kind._stored[name]: value for name, value in document["state"].items()}
-        )
+        model = _rebuilt(document, str(document.get("written_by")))
         model._notes = dict(document["notes"])
-        model._validate_params()
-        model._revive()
-        model._check_consistent()
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ValueError(f"{path} cannot be read as a whole {kind.__name__}: {error}") from error
+    except (ValueError, TypeError, KeyError, AttributeError, IndexError) as error:
+        raise ValueError(f"{path} cannot be read as a whole {document['kind']}: {error}") from error
     if device is not None:
-        move(model, device)
+        select.resolve(device, "auto", np.dtype(np.float32), 0)  # an error if it cannot be used
+        model._move(device)
     return model
 
 
-def move(model: BaseMLP, device: str) -> None:
-    """Sets a model's device. A precision that only a GPU has does not follow it to the CPU."""
-    select.resolve(device, "auto", np.dtype(np.float32), 0)  # an error if it cannot be used
-    model.device = device
-    if device in ("cpu", "reference") and model.precision in select.GPU_PRECISIONS:
-        model.precision = "auto"
+def _rebuilt(document: dict[str, Any], written_by: str) -> Model:
+    kind = _KINDS[document["kind"]]
+    unknown = set(document["arguments"]).difference(kind().get_params())
+    unknown |= set(document["state"]).difference(kind._stored)
+    if unknown:
+        raise ValueError(
+            f"densekit {written_by} wrote it, and densekit {__version__} does not "
+            f"know {', '.join(sorted(unknown))}. Upgrade densekit."
+        )
+    model = kind(**document["arguments"])
+    for name, value in document["state"].items():
+        parts = name in kind._parts
+        setattr(
+            model, kind._stored[name], [_rebuilt(d, written_by) for d in value] if parts else value
+        )
+    model._validate_params()
+    model._revive()
+    model._check_consistent()
+    return model
 
 
 def save_with_notes(model: Any, path: Path, notes: dict[str, Any]) -> None:
     """`notes` say how the command line read the training data. They come back as `_notes`."""
+    model_file.write(path, _document(model) | {"notes": notes, "written_by": __version__})
+
+
+def _document(model: Any) -> dict[str, Any]:
     name = type(model).__name__
     if _KINDS.get(name) is not type(model):
-        raise TypeError(f"densekit saves its own {' and '.join(_KINDS)}, not {type(model)}.")
+        raise TypeError(f"densekit saves its own {', '.join(_KINDS)}, not {type(model)}.")
     model._check_fitted()
     model._validate_params()
     model._check_consistent()
     state = {
         key: vars(model)[field] for key, field in model._stored.items() if field in vars(model)
     }
-    document = {"kind": name, "arguments": model.get_params(), "state": state, "notes": notes}
-    model_file.write(path, document | {"written_by": __version__})
+    state |= {key: [_document(part) for part in state[key]] for key in model._parts}
+    return {"kind": name, "arguments": model.get_params(), "state": state}

@@ -1,16 +1,51 @@
 """Scales that bring features near 1. Engines apply them while they gather each batch."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn.preprocessing import StandardScaler
 
-from densekit._plan.inputs import DeviceArray
+from densekit._plan.inputs import Dataset, DeviceArray
 from densekit._typing import Array
 
 _BLOCK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """Each column's weighted mean, its extremes, and its deviation or 1 if it has none."""
+
+    means: Array
+    lows: Array
+    highs: Array
+    deviations: Array
+
+    @classmethod
+    def of(cls, X: Any, weights: Array | None, *, spread: bool = False) -> "Summary":
+        """Only with `spread` are the deviations measured."""
+        ones = np.ones(X.shape[1])
+        if isinstance(X, DeviceArray):
+            means, variances, lows, highs = X.column_summary(weights)
+            constant = variances <= (1e-12 * means) ** 2
+            return cls(means, lows, highs, np.where(constant, 1, np.sqrt(variances)))
+        counts = np.ones(X.shape[0]) if weights is None else weights
+        if sparse.issparse(X):
+            lows, highs = (extreme(axis=0).toarray().ravel() for extreme in (X.min, X.max))
+            sums = X.T @ counts
+        else:
+            lows, highs, blocks = X.min(axis=0), X.max(axis=0), _blocks(X, counts)
+            sums = X.sum(axis=0, dtype=float) if weights is None else sum(w @ b for b, w in blocks)
+        deviations = fit_scaling("standard", X, counts)[1] if spread else ones
+        return cls(sums / counts.sum(), lows.astype(float), highs.astype(float), deviations)
+
+    def range(self, data: Dataset) -> tuple[float, float]:
+        """The extremes of all columns, after that data set's scaling."""
+        ends = np.stack([self.lows, self.highs])
+        ends = ends if data.shift is None else (ends - data.shift) * data.scale
+        return float(ends.min()), float(ends.max())
 
 
 def fit_scaling(kind: str, X: Any, weights: Array) -> tuple[Array, Array]:

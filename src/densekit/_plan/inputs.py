@@ -31,6 +31,10 @@ class DeviceArray(ABC):
         """Whether it holds no NaN or infinity."""
 
     @abstractmethod
+    def column_summary(self, weights: Array | None) -> Array:
+        """Each column's weighted mean, weighted variance, minimum and maximum, (4, columns)."""
+
+    @abstractmethod
     def to_host(self, first: int = 0, stop: int | None = None) -> Array:
         """A copy of its rows, or some of them, in host memory."""
 
@@ -101,6 +105,10 @@ class Settings:
     moments: Moments = field(default_factory=Moments)
     #: A rate for each layer's input.
     dropout: tuple[float, ...] = ()
+    #: For a Boltzmann machine. Its `alpha` is not divided by the batch's weight, and nor is `l1`.
+    l1: float = 0.0
+    sparsity_target: float = 0.0
+    sparsity_cost: float = 0.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +133,8 @@ class State:
     parameters: Array  # (M, P)
     slots: Array  # (M, the optimizer's slots, P)
     steps: Array  # (M,), int64; slots are zero until the first step
+    #: The carried buffers of plans, by name, each (M, rows, width). One that is absent is zero.
+    carried: dict[str, Array] = field(default_factory=dict)
 
     @classmethod
     def fresh(cls, parameters: Array, optimizer: str | None = None) -> "State":
@@ -139,4 +149,5 @@ class State:
             self.parameters.astype(dtype, copy=copy),
             self.slots.astype(dtype, copy=copy),
             self.steps.copy(),
+            {name: array.copy() if copy else array for name, array in self.carried.items()},
         )

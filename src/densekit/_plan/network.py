@@ -1,5 +1,7 @@
 """The shape of a network, and where its parameters lie in the flat buffer."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -34,12 +36,36 @@ class Layer:
         return flat[self.bias_span]
 
 
+def laid_out(shapes: Iterable[tuple[int, int]]) -> tuple[Layer, ...]:
+    """Layers of these fans, one after another."""
+    layers: list[Layer] = []
+    for index, (fan_in, fan_out) in enumerate(shapes):
+        layers.append(Layer(index, fan_in, fan_out, layers[-1].bias_span.stop if layers else 0))
+    return tuple(layers)
+
+
+class Architecture(ABC):
+    """What an engine holds the parameters of. `widths` runs from the input onward."""
+
+    widths: tuple[int, ...]
+    #: Whether all that multiplies a weight is known to lie between -1 and 1.
+    within_one: bool = False
+
+    @property
+    @abstractmethod
+    def layers(self) -> tuple[Layer, ...]: ...
+
+    @property
+    def size(self) -> int:
+        """The number of parameters."""
+        return self.layers[-1].bias_span.stop
+
+
 @dataclass(frozen=True)
-class Network:
+class Network(Architecture):
     """Dense layers in a row.
 
-    `widths` runs from the input to the output, `activations` has a name for each hidden layer,
-    and `loss` implies the output's activation.
+    `activations` has a name for each hidden layer, and `loss` implies the output's activation.
     """
 
     widths: tuple[int, ...]
@@ -48,12 +74,4 @@ class Network:
 
     @cached_property
     def layers(self) -> tuple[Layer, ...]:
-        layers: list[Layer] = []
-        for index, (fan_in, fan_out) in enumerate(pairwise(self.widths)):
-            layers.append(Layer(index, fan_in, fan_out, layers[-1].bias_span.stop if layers else 0))
-        return tuple(layers)
-
-    @property
-    def size(self) -> int:
-        """The number of parameters."""
-        return self.layers[-1].bias_span.stop
+        return laid_out(pairwise(self.widths))

@@ -1,33 +1,41 @@
 """The primitives that a plan lists. Which of them are fused is each engine's choice.
 
 A dropout `site` numbers a place where units are dropped: site i is the input of layer i. Its rate
-is run-time data, like every other number that a search would vary.
+is run-time data, like every other number that a search would vary. A Boltzmann machine's sites
+number the places where it draws.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from densekit._plan.network import Layer, Network
+from densekit._plan.boltzmann import Side
+from densekit._plan.network import Architecture, Layer
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """One value for each row of the batch and each of `width` columns.
+    """A matrix of `width` columns, and of `rows` or else as many as the batch has.
 
-    An `exact` buffer feeds no product, so it is never rounded to TF32 or bf16.
+    An `exact` buffer feeds no product, so it is never rounded to TF32 or bf16. Nor does one with a
+    `dtype` of its own. A `carried` one is part of the state, and keeps its values between steps.
     """
 
     name: str
     width: int
     exact: bool = False
+    rows: int | None = None
+    dtype: str | None = None
+    carried: bool = False
 
 
 @dataclass(frozen=True)
 class Gather:
-    """out = dropout(scaled rows of the data)."""
+    """out = dropout(scaled rows of the data). With a `coin` site, each is the chance of a 1."""
 
     out: Buffer
     site: int | None = None
+    coin: int | None = None
 
 
 @dataclass(frozen=True)
@@ -97,14 +105,109 @@ class MaxNorm:
     layer: Layer
 
 
-Primitive = Gather | Forward | RowLoss | Output | Backward | Gradient | Update | MaxNorm
+@dataclass(frozen=True)
+class Propagate:
+    """out = the inputs of one side of a Boltzmann machine, biases included, given the other."""
+
+    side: Side
+    given: Buffer
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Draws one side's units from their inputs, and gives their means.
+
+    At an inverse temperature beta, the inputs are base + beta * (inputs - base). Beta is 1 unless
+    `betas` has one for each row, or the step `anneals`: from the first number of its schedule, for
+    the visible side, to the second. The two sides' `tally` then gains the step's log weight; with
+    `betas`, it gains the derivative of the log probability with respect to beta.
+    """
+
+    side: Side
+    inputs: Buffer
+    sample: Buffer | None
+    mean: Buffer | None = None
+    site: int = 0
+    #: Where draws come from, if not from Philox.
+    streams: Buffer | None = None
+    texture: bool = False
+    betas: Buffer | None = None
+    anneals: bool = False
+    tally: Buffer | None = None
+    #: Values that take the sample's place wherever they are not NaN.
+    known: Buffer | None = None
+    #: What the means are added to.
+    total: Buffer | None = None
+    #: A softmax unit that is all zeros here is drawn as all zeros.
+    present: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Runs `body` `count` times. Each time, the sites of its draws are higher by 2."""
+
+    count: int
+    body: tuple[Propagate | Draw, ...]
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Offers each chain's state to the next temperature, and clears `tally`.
+
+    Row t * `chains` + c is chain c at temperature t. The offers come from even t in even steps.
+    """
+
+    state: Buffer
+    tally: Buffer
+    betas: Buffer
+    chains: int
+    site: int
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """The likelihood's gradient: the statistics of the data less those of the chains.
+
+    The first `chains` rows of `visible` count, and alike. If that is None, there is a chain for
+    each row of the data, which has that row's weight.
+    """
+
+    data: Buffer
+    data_means: Buffer
+    visible: Buffer
+    means: Buffer
+    chains: int | None
+    centred: bool
+
+
+@dataclass(frozen=True)
+class Ascend:
+    """Uses up that gradient: adds the penalties, takes a step, and moves the hidden centres."""
+
+    momentum: bool
+
+
+@dataclass(frozen=True)
+class Marginal:
+    """out = the log of the unnormalised probability of `given`, with `side` summed out."""
+
+    side: Side
+    inputs: Buffer
+    given: Buffer
+    out: Buffer
+
+
+Backprop = Forward | RowLoss | Backward | Gradient | Update | MaxNorm
+Gibbs = Propagate | Draw | Repeat | Exchange | Contrast | Ascend | Marginal
+Primitive = Gather | Output | Backprop | Gibbs
 
 
 @dataclass(frozen=True)
 class Plan:
     """What to do with each batch of at most `batch` rows."""
 
-    network: Network
+    network: Architecture
     batch: int
     primitives: tuple[Primitive, ...]
 
@@ -112,14 +215,28 @@ class Plan:
         # Engines look a plan up on every call, and hashing each primitive would show in small ones.
         return hash((self.network.widths, self.batch, len(self.primitives)))
 
+    def _counted(self) -> Iterator[tuple[Primitive, int]]:
+        """Each primitive, with the number of times that a step runs it."""
+        for p in self.primitives:
+            yield from ((q, p.count) for q in p.body) if isinstance(p, Repeat) else [(p, 1)]
+
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
         """Every buffer, in the order of first use."""
-        values = (value for primitive in self.primitives for value in vars(primitive).values())
+        values = (value for p, _ in self._counted() for value in vars(p).values())
         return tuple(dict.fromkeys(value for value in values if isinstance(value, Buffer)))
 
     @cached_property
+    def carried(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in self.buffers if buffer.carried)
+
+    def shape(self, buffer: Buffer) -> tuple[int, int]:
+        return buffer.rows or self.batch, buffer.width
+
+    @cached_property
     def optimizer(self) -> str | None:
+        if any(isinstance(p, Ascend) for p in self.primitives):
+            return "momentum"
         return next((p.optimizer for p in self.primitives if isinstance(p, Update)), None)
 
     @cached_property
@@ -127,6 +244,19 @@ class Plan:
         return next(p.source for p in self.primitives if isinstance(p, Output))
 
     @cached_property
+    def length(self) -> int:
+        """The number of primitives that a step runs."""
+        return sum(count for _, count in self._counted())
+
+    @cached_property
     def flops_per_row(self) -> int:
-        products = (p for p in self.primitives if isinstance(p, Forward | Backward | Gradient))
-        return sum(2 * p.layer.fan_in * p.layer.fan_out for p in products)
+        """The arithmetic of a step's products, for each row of a full batch."""
+        first, total = self.network.layers[0], 0
+        for p, count in self._counted():
+            if isinstance(p, Forward | Backward | Gradient):
+                total += self.batch * p.layer.fan_in * p.layer.fan_out
+            elif isinstance(p, Propagate):
+                total += count * self.shape(p.given)[0] * first.fan_in * first.fan_out
+            elif isinstance(p, Contrast):
+                total += (self.batch + (p.chains or self.batch)) * first.fan_in * first.fan_out
+        return 2 * total // self.batch

@@ -1,7 +1,7 @@
 """The one epoch loop."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -56,6 +56,8 @@ class Loop:
     loss_scale: float = 1.0
     #: Whether the state has been trained before. Its own standing is then the one to beat.
     warm: bool = False
+    #: For a model with no loss: what takes its place after each epoch.
+    gauge: Callable[[], float] | None = None
     epochs_run: int = 0
     best: Mark = field(default_factory=lambda: Mark(0))
 
@@ -88,6 +90,7 @@ class Loop:
             self.best = Mark(0, history.lowest_loss)
         while self.epochs_run < self.schedule.epochs:
             loss = self._epoch()
+            loss = self.gauge() if self.gauge else loss
             self.epochs_run += 1
             mark = self._measure(loss)
             history.rows_seen += self.rows

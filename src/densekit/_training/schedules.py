@@ -12,7 +12,7 @@ _SMALLEST_ADAPTIVE_RATE = 1e-6
 
 @dataclass
 class Schedule:
-    """`cosine` falls step by step, to zero after `epochs`. The others change between epochs."""
+    """`cosine` and `linear` fall step by step, to zero after `epochs`. Others change by epoch."""
 
     kind: str
     initial: float
@@ -23,8 +23,10 @@ class Schedule:
 
     def rates(self, epoch: int, steps: int, rows_seen: int) -> Array:
         """The rate of each of an epoch's `steps`."""
-        if self.kind == "cosine":
+        if self.kind in ("cosine", "linear"):
             progress = (epoch + np.arange(steps) / steps) / self.epochs
+            if self.kind == "linear":
+                return self.initial * (1 - progress)
             return self.initial * (0.5 + 0.5 * np.cos(np.pi * progress))
         if self.kind == "invscaling":
             return np.full(steps, self.initial / (rows_seen + 1) ** self.power)

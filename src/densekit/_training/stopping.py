@@ -10,6 +10,7 @@ from densekit._engines.base import Engine
 from densekit._math.losses import LOSSES
 from densekit._plan.backprop import prediction_plan
 from densekit._plan.inputs import Dataset, Order
+from densekit._plan.network import Network
 from densekit._typing import Array
 
 #: Takes encoded targets, raw scores and weights; higher is better.
@@ -20,13 +21,14 @@ Metric = Callable[[Array, Array, Array | None], float]
 class Validation:
     """Held-out rows, which may be some of the training set's."""
 
+    network: Network
     data: Dataset
     order: Order
     metric: Metric
 
     def measure(self, engine: Engine) -> tuple[float, float]:
         """The metric and the mean loss, with no dropout, smoothing or penalty. NaN on overflow."""
-        network = engine.network
+        network = self.network
         plan = prediction_plan(network, engine.prediction_batch(), len(network.layers) - 1)
         scores = engine.forward(plan, self.data, self.order)
         if not np.isfinite(scores).all():

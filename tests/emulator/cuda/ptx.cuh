@@ -26,7 +26,7 @@ void emulated_copy(void *shared, const void *global);
 void emulated_commit();
 void emulated_await_copies(int pending);
 void emulated_load_matrices(dk::u32 *r, int count, const void *row, bool transposed);
-void emulated_mma(float *c, const dk::u32 *a, const dk::u32 *b, bool bf16);
+void emulated_mma(float *c, const dk::u32 *a, const dk::u32 *b, int exponent_bits);
 void emulated_check_alignment(const void *pointer, int bytes);
 }
 
@@ -62,10 +62,21 @@ template <int n> void load_matrices_transposed(u32 (&r)[n], const void *row) {
   emulated_load_matrices(r, n, row, true);
 }
 inline void mma_tf32(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  emulated_mma(c, a, b, false);
+  emulated_mma(c, a, b, 0);
 }
 inline void mma_bf16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-  emulated_mma(c, a, b, true);
+  emulated_mma(c, a, b, 8);
+}
+inline void mma_fp16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+  emulated_mma(c, a, b, 5);
+}
+
+// A texture is the address of its length, as a float, and its entries.
+inline float look_up(u64 texture, float place) {
+  const float *table = reinterpret_cast<const float *>(texture) + 1;
+  const float at = fminf(fmaxf(roundf((place - 0.5f) * 256) / 256, 0), table[-1] - 1);
+  const int below = fminf(at, table[-1] - 2);
+  return table[below] + (at - below) * (table[below + 1] - table[below]);
 }
 
 inline u32 round_off(float value, int bits) {
@@ -76,6 +87,11 @@ inline u32 round_to_tf32(float value) { return round_off(value, 13); }
 inline u32 round_to_bf16_pair(float low, float high) {
   return round_off(low, 16) >> 16 | round_off(high, 16);
 }
+
+inline u32 round_to_fp16_pair(float low, float high) {
+  return same_bits<u32>(_Float16(low)) | same_bits<u32>(_Float16(high)) << 16;
+}
+inline float widen_fp16(unsigned short bits) { return same_bits<_Float16>(bits); }
 
 } // namespace dk
 

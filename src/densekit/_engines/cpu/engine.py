@@ -9,12 +9,13 @@ import numpy as np
 from scipy import sparse
 
 from densekit._engines.base import HostEngine
-from densekit._engines.cpu import builds
+from densekit._engines.cpu import builds, gibbs
 from densekit._engines.cpu.lowering import Form, lower
 from densekit._engines.cpu.threads import threads_for
-from densekit._engines.records import pack_data, pack_task
+from densekit._engines.records import NO_DATA, pack_data, pack_task
+from densekit._plan.boltzmann import Boltzmann
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
-from densekit._plan.network import Network
+from densekit._plan.network import Architecture
 from densekit._plan.primitives import Plan
 from densekit._typing import Array
 
@@ -46,7 +47,7 @@ class NativeEngine(HostEngine):
     name = "cpu"
     flops_per_second = 3e10
 
-    def __init__(self, network: Network, precision: str, build: str | None = None) -> None:
+    def __init__(self, network: Architecture, precision: str, build: str | None = None) -> None:
         super().__init__(network, precision)
         self._build = build or builds.best()
         self._held: dict[Dataset, _HostData] = {}
@@ -56,7 +57,7 @@ class NativeEngine(HostEngine):
         super().write(state)
         if state.slots.size:  # it will be trained, and a store that spans two cache lines is slow
             given = self._state
-            self._state = State(_aligned(given.parameters), _aligned(given.slots), given.steps)
+            given.parameters, given.slots = _aligned(given.parameters), _aligned(given.slots)
 
     @contextmanager
     def holding(self, *datasets: Dataset) -> Iterator[None]:
@@ -75,12 +76,27 @@ class NativeEngine(HostEngine):
         state, results = self._state, []
         for model, stretch in enumerate(stretches):
             table = stretch.schedule(plan.optimizer, int(state.steps[model]))
-            results.append(np.empty_like(table))
+            results.append(np.zeros_like(table))
             slots = state.slots[model]
             self._run(
                 plan, self._held[data], stretch, model, slots, schedule=table, losses=results[-1]
             )
         return results
+
+    def advance(self, plan: Plan, seed: int, schedule: Array, model: int = 0) -> None:
+        table = np.ascontiguousarray(schedule, np.float64)
+        task = pack_task(
+            NO_DATA,
+            Order(0),
+            Settings(seed),
+            rows=0,
+            batch=0,
+            steps_done=int(self._state.steps[model]),
+            schedule=_address(table),
+        )
+        machine = self._machine(plan, plan.batch, Form.GENERAL, len(table))
+        self._state.steps[model] += len(table)
+        self._call(machine, plan, task, len(table), model, None)
 
     def gradient(
         self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
@@ -95,7 +111,8 @@ class NativeEngine(HostEngine):
     def forward(self, plan: Plan, data: Dataset, order: Order, model: int = 0) -> Array:
         result = np.empty((order.count, plan.output.width), self.dtype)
         held, most = self._held.get(data) or _HostData(data, self.dtype), self.steps_per_call(plan)
-        if held.form is Form.VERY_SPARSE:  # the first layer costs only its share of stored values
+        if held.form is Form.VERY_SPARSE and not isinstance(self.network, Boltzmann):
+            # The first layer costs only its share of stored values.
             zeros = self.network.widths[0] - data.X.nnz / len(data)
             skipped = 2 * zeros * self.network.widths[1]
             most = int(most * plan.flops_per_row / max(plan.flops_per_row - skipped, 1))
@@ -126,31 +143,40 @@ class NativeEngine(HostEngine):
             steps_done=int(self._state.steps[model]) + (0 if plan.optimizer else stretch.first),
             **{name: _address(array) for name, array in arrays.items()},
         )
-        parameters = _address(self._state.parameters[model])
-        stride = self._state.slots.strides[1] // self.dtype.itemsize
-        machine = self._machine(plan, order.count, held.form)
+        # A fit's threads are started once, for many calls.
+        steps = 1000 if self._held else -(-order.count // plan.batch)
+        machine = self._machine(plan, min(plan.batch, order.count), held.form, steps)
         if plan.optimizer:  # counted first, as a Ctrl-C during the call is raised on its return
             self._state.steps[model] += len(stretch.rates)
-        machine.run(task, len(stretch.rates), parameters, _address(slots), stride)
+        self._call(machine, plan, task, len(stretch.rates), model, slots)
 
-    def _machine(self, plan: Plan, count: int, form: Form) -> Any:
-        rows = min(plan.batch, count)
+    def _call(
+        self, machine: Any, plan: Plan, task: bytes, steps: int, model: int, slots: Array | None
+    ) -> None:
+        rest: int | list[int] = self._state.slots.strides[1] // self.dtype.itemsize
+        if isinstance(self.network, Boltzmann):
+            rest = [_address(array) for array in self._carried(plan, model).values()]
+        machine.run(task, steps, _address(self._state.parameters[model]), _address(slots), rest)
+
+    def _machine(self, plan: Plan, rows: int, form: Form, steps: int) -> Any:
         machine = self._machines.get((plan, rows, form))
         if machine is None:
-            program = lower(plan, rows, self._build, form)
+            if isinstance(self.network, Boltzmann):
+                program = gibbs.lower(plan, rows, self._build)
+            else:
+                program = lower(plan, rows, self._build, form)
             gemm = None
             if program.uses_blas:
                 from scipy.linalg import cython_blas
 
                 gemm = cython_blas.__pyx_capi__["dgemm" if self.dtype == np.float64 else "sgemm"]
-            # A fit's threads are started once, for many calls.
-            threads = threads_for(
-                plan.flops_per_row * rows, 1000 if self._held else -(-count // rows)
-            )
+            threads = threads_for(plan.flops_per_row * rows, steps)
             if program.uses_blas and self._build == "portable":
                 threads = 1  # BLAS has nearly all the work, and its threads would compete with ours
-            kind = getattr(builds.load(self._build), f"Machine{8 * self.dtype.itemsize}")
-            machine = kind(program.instructions, program.widths, rows, threads, gemm)
+            kind = getattr(
+                builds.load(self._build), f"{program.interpreter}{8 * self.dtype.itemsize}"
+            )
+            machine = kind(*program.arguments, rows, threads, gemm)
             self._machines[plan, rows, form] = machine
         return machine
 

@@ -4,7 +4,6 @@ import struct
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from functools import lru_cache
-from typing import assert_never
 
 from densekit._engines.cpu import builds
 from densekit._engines.records import struct_name
@@ -31,8 +30,9 @@ class Form(Enum):
 
 @dataclass(frozen=True)
 class Program:
-    instructions: bytes
-    widths: list[int]
+    #: The C++ class that interprets it, and that class's first arguments.
+    interpreter: str
+    arguments: tuple[object, ...]
     uses_blas: bool
 
 
@@ -124,9 +124,9 @@ def lower(plan: op.Plan, rows: int, build: str, form: Form) -> Program:
             case op.MaxNorm():
                 emit(Code.MAX_NORM, layer=p.layer)
             case _:
-                assert_never(p)
+                raise TypeError(f"A network has no {p}.")
     widths = [
         0 if buffer == gather.out and form is not Form.GENERAL else buffer.width
         for buffer in buffers
     ]
-    return Program(b"".join(packed), widths, Route.BLAS in routes)
+    return Program("Machine", (b"".join(packed), widths), Route.BLAS in routes)

@@ -13,13 +13,14 @@ from densekit._engines.cuda import jobs
 if TYPE_CHECKING:
     from densekit._engines.cuda.driver import Device, Stream
 
-_FLOAT32, _FLOAT64, _BF16 = 0, 1, 14  # cudaDataType
+_FLOAT32, _FLOAT64, _FP16, _BF16 = 0, 1, 2, 14  # cudaDataType
 # For each precision: the operands' type, the type of sums, and how to multiply.
 _TYPES = {
     "float64": (_FLOAT64, _FLOAT64, cublas.ComputeType.COMPUTE_64F),
     "float32": (_FLOAT32, _FLOAT32, cublas.ComputeType.COMPUTE_32F),
     "tf32": (_FLOAT32, _FLOAT32, cublas.ComputeType.COMPUTE_32F_FAST_TF32),
     "bf16": (_BF16, _FLOAT32, cublas.ComputeType.COMPUTE_32F),
+    "fp16": (_FP16, _FLOAT32, cublas.ComputeType.COMPUTE_32F),
 }
 _ALIGNMENT = 32  # what padding guarantees for every matrix
 

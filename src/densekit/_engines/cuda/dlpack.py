@@ -10,10 +10,12 @@ from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
 
 from densekit._engines.cuda.driver import Allocation, get_device
-from densekit._engines.cuda.transfer import run_array_kernel
+from densekit._engines.cuda.transfer import Scratch, run_array_kernel
 from densekit._engines.records import pack_matrix
 from densekit._plan.inputs import SOURCE_TYPES, DeviceArray
 from densekit._typing import Array
+
+_SLABS = 64  # as in `summarise_columns`
 
 
 @final
@@ -44,20 +46,32 @@ class BorrowedArray(DeviceArray):
         packed = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
         self.strides = tuple(view.strides or packed)
 
-    def _run(self, kernel: str, result: Array, first: int, rows: int) -> Array:
+    def _run(
+        self, kernel: str, result: Array, first: int, rows: int, weights: Array | None = None
+    ) -> Array:
         """Runs an array kernel on some rows, and returns what it wrote."""
         pointer = self.pointer + first * self.strides[0] * self.dtype.itemsize
-        matrix = pack_matrix(pointer, self.dtype, (*self.strides, 0)[:2])
         with (
             closing(self._device.stream()) as stream,
             closing(self._device.allocate(result.nbytes, "A copy of the data")) as out,
+            closing(Scratch(stream, "The sample weights")) as scratch,
         ):
+            placed = 0 if weights is None else scratch.put(weights)
+            matrix = pack_matrix(pointer, self.dtype, (*self.strides, 0)[:2], placed)
             stream.fill(out.pointer, result.nbytes)
             run_array_kernel(stream, kernel, matrix, (rows, *self.shape[1:], 1)[:2], out.pointer)
             return stream.download(result, out.pointer)
 
     def is_finite(self) -> bool:
         return not self._run("find_non_finite", np.empty(1, np.int32), 0, self.shape[0])[0]
+
+    def column_summary(self, weights: Array | None) -> Array:
+        rows, columns = self.shape
+        slabs = self._run("summarise_columns", np.empty((_SLABS, columns, 5)), 0, rows, weights)
+        offset, square = slabs[..., :2].sum(axis=0).T / (rows if weights is None else weights.sum())
+        spread = np.maximum(square - offset**2, 0)
+        extremes = slabs[..., 3].min(axis=0), slabs[..., 4].max(axis=0)
+        return np.stack([slabs[0, :, 2] + offset, spread, *extremes])
 
     def to_host(self, first: int = 0, stop: int | None = None) -> Array:
         rows = len(range(self.shape[0])[first:stop])

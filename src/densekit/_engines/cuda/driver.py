@@ -18,7 +18,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from densekit._engines.base import DeviceError, too_large
-from densekit._engines.cuda import jit
+from densekit._engines.cuda import jit, lookup
 from densekit._engines.cuda.tuning import THREADS
 from densekit._typing import Array
 
@@ -108,6 +108,24 @@ class Device:
         from densekit._engines.cuda.blas import Blas
 
         return Blas(self)
+
+    @cached_property
+    def sigmoid_texture(self) -> int:
+        """A texture object that interpolates in `lookup`'s table. It is never freed."""
+        table, layout = lookup.sigmoid_table(), cu.CUDA_ARRAY_DESCRIPTOR()
+        layout.Width, layout.Height, layout.NumChannels = len(table), 0, 1
+        layout.Format = cu.CUarray_format.CU_AD_FORMAT_FLOAT
+        array = self.call(cu.cuArrayCreate, layout)
+        self.call(cu.cuMemcpyHtoA, array, 0, table.ctypes.data, table.nbytes)
+        self.call(cu.cuStreamSynchronize, 0)  # our streams do not wait for that copy's
+        resource, reading = cu.CUDA_RESOURCE_DESC(), cu.CUDA_TEXTURE_DESC()
+        resource.resType, resource.res.array.hArray = (
+            cu.CUresourcetype.CU_RESOURCE_TYPE_ARRAY,
+            array,
+        )
+        reading.addressMode = [cu.CUaddress_mode.CU_TR_ADDRESS_MODE_CLAMP] * 3
+        reading.filterMode = cu.CUfilter_mode.CU_TR_FILTER_MODE_LINEAR
+        return int(self.call(cu.cuTexObjectCreate, resource, reading, None))
 
     def check_process(self) -> None:
         if os.getpid() != self._process:

@@ -9,15 +9,16 @@ import numpy as np
 from scipy import sparse
 
 from densekit._engines.base import Engine, too_large
+from densekit._engines.cuda.carried import Carried
 from densekit._engines.cuda.graph import WORKSPACE_BYTES, Memory, Program
 from densekit._engines.cuda.layout import PaddedNetwork
 from densekit._engines.cuda.schedule import schedule
 from densekit._engines.cuda.transfer import ResidentData, Scratch, run_array_kernel
 from densekit._engines.cuda.tuning import GRAIN, Target, ceil_div
-from densekit._engines.records import pack_matrix, pack_task
+from densekit._engines.records import NO_DATA, pack_matrix, pack_task
 from densekit._plan.inputs import Dataset, DeviceArray, Order, Settings, State, Stretch
-from densekit._plan.network import Network
-from densekit._plan.primitives import Plan
+from densekit._plan.network import Architecture
+from densekit._plan.primitives import Draw, Plan
 from densekit._typing import Array
 
 if TYPE_CHECKING:
@@ -34,10 +35,12 @@ class GraphEngine(Engine):
     flops_per_second = 2e13
     on_gpu = True
 
-    def __init__(self, network: Network, precision: str, device: "Device") -> None:
+    def __init__(self, network: Architecture, precision: str, device: "Device") -> None:
         super().__init__(network, precision)
         self.device = device
-        self._target = Target(device.arch, device.sms, device.shared_bytes, precision)
+        # fp16 rounds a number within its range just as TF32 does, and moves half the bytes.
+        operands = "fp16" if precision == "tf32" and network.within_one else precision
+        self._target = Target(device.arch, device.sms, device.shared_bytes, operands)
         self._padded = PaddedNetwork(network)
         self._stream = stream = device.stream()
         self._programs: dict[Plan, Program] = {}
@@ -45,7 +48,7 @@ class GraphEngine(Engine):
         self._workspace = Scratch(stream, "cuBLAS's workspace")
         self._parameters = Scratch(stream, "The model")
         self._slots = Scratch(stream, "The optimizer's state")
-        self._operands = Scratch(stream, "The model's bf16 copy")
+        self._operands = Scratch(stream, "The model's 16-bit copy")
         self._gradient = Scratch(stream, "The gradient")
         self._rows = Scratch(stream, "The order of rows")
         self._numbers = Scratch(stream, "The learning rates")
@@ -54,9 +57,10 @@ class GraphEngine(Engine):
         self._memories: list[Memory] = []
         self._steps = np.zeros(0, np.int64)
         self._slot_count = 0
+        self._carried = Carried({}, 0, stream)
 
     def require_room(self, slots: int) -> None:
-        copy = 2 if self.precision == "bf16" else 0
+        copy = 2 if self._target.operand_bytes == 2 else 0
         needed = self._padded.size * ((1 + slots) * self.dtype.itemsize + copy)
         if needed > (free := self.device.free_bytes()):
             raise too_large("The model", needed, free, self.device.name)
@@ -65,7 +69,7 @@ class GraphEngine(Engine):
         state = state.astype(self.dtype, copy=False)
         models, self._slot_count, _ = state.slots.shape
         size, item = self._padded.size, self.dtype.itemsize
-        self._steps = state.steps
+        self._steps, self._carried = state.steps, Carried(state.carried, models, self._stream)
         parameters = operands = self._parameters.put(self._padded.pad(state.parameters))
         slot_bytes = self._slot_count * size * item
         slots = self._slots.reserve(models * slot_bytes)
@@ -74,10 +78,12 @@ class GraphEngine(Engine):
         else:
             self._stream.fill(slots, models * slot_bytes)
         operand_bytes = size * self._target.operand_bytes
-        if self.precision == "bf16":
+        if self._target.operand_bytes == 2:
             operands = self._operands.reserve(models * operand_bytes)
             matrix = pack_matrix(parameters, self.dtype, (size, 1))
-            run_array_kernel(self._stream, "to_bf16", matrix, (models, size), operands)
+            run_array_kernel(
+                self._stream, f"to_{self._target.precision}", matrix, (models, size), operands
+            )
         self._memories = [
             Memory(
                 parameters + m * size * item, slots + m * slot_bytes, operands + m * operand_bytes
@@ -87,7 +93,7 @@ class GraphEngine(Engine):
 
     def read(self) -> State:
         slots = self._download(self._memories[0].slots, len(self._memories), self._slot_count)
-        return State(self.read_parameters(), slots, self._steps.copy())
+        return State(self.read_parameters(), slots, self._steps.copy(), self._carried.recall())
 
     def read_parameters(self) -> Array:
         return self._download(self._memories[0].parameters, len(self._memories))
@@ -115,6 +121,27 @@ class GraphEngine(Engine):
             table = stretch.schedule(plan.optimizer, int(self._steps[model]))
             results.append(self._descend(plan, data, stretch, model, self._memories[model], table))
         return results
+
+    def advance(self, plan: Plan, seed: int, schedule: Array, model: int = 0) -> None:
+        program = self._program(plan)
+        task = pack_task(
+            NO_DATA,
+            Order(0),
+            Settings(seed),
+            rows=0,
+            batch=0,
+            steps_done=int(self._steps[model]),
+            schedule=self._numbers.put(np.asarray(schedule, np.float64)),
+            texture=self._texture(plan),
+        )
+        self._carried.lend(program, model)
+        self._steps[model] += len(schedule)
+        program.run(self._memories[model], task, len(schedule))
+        self._stream.synchronize()
+
+    def _texture(self, plan: Plan) -> int:
+        looks_up = any(isinstance(p, Draw) and p.texture for p in plan.primitives)
+        return self.device.sigmoid_texture if looks_up else 0
 
     def gradient(
         self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
@@ -151,7 +178,9 @@ class GraphEngine(Engine):
             dropout=numbers,
             schedule=0 if table is None else numbers + 8 * len(dropout),
             losses=results,
+            texture=self._texture(plan),
         )
+        self._carried.lend(program, model)
         if table is not None:  # counted first, as a Ctrl-C cannot take back what has been launched
             self._steps[model] += len(table)
         program.run(memory, task, len(losses))
@@ -186,7 +215,15 @@ class GraphEngine(Engine):
         with self.holding(data):
             rows = self._order_rows(order)
             record = self._held[data].record
-            task = pack_task(record, order, Settings(), rows=rows, batch=plan.batch, output=output)
+            task = pack_task(
+                record,
+                order,
+                Settings(),
+                rows=rows,
+                batch=plan.batch,
+                output=output,
+                texture=self._texture(plan),
+            )
             program.run(self._memories[model], task, ceil_div(order.count, plan.batch))
             self._stream.synchronize()
 
@@ -205,6 +242,7 @@ class GraphEngine(Engine):
     def _program(self, plan: Plan) -> Program:
         if plan not in self._programs:
             if len(self._programs) == _MOST_PROGRAMS:
+                self._carried.recall()
                 self._programs.pop(next(iter(self._programs))).close()
             scheduled = schedule(plan, self._target)
             workspace = (

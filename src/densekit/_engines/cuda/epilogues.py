@@ -21,7 +21,6 @@ def activate(p: op.Forward, arena: Arena, *, in_chain: bool = False) -> jobs.Act
         out=arena.view(p.out) if stores_out else unstored,
         slope=slope,
         stores_out=stores_out,
-        stores_slope=slope is not None,
     )
 
 

@@ -52,11 +52,7 @@ class Gradients:
         work: list[jobs.Job] = []
         for p, operands, tile in zip(ready, products, tiles, strict=True):
             epilogue = self._use_gradient(p, self.arena.layer(p.layer).offset, is_weight=True)
-            work.append(
-                jobs.Product(
-                    **vars(operands), **self.step.tiling(operands, tile), epilogue=epilogue
-                )
-            )
+            work.append(self.step.own_product(operands, epilogue, tile))
             self.square_parts += work[-1].blocks * isinstance(epilogue, jobs.Update)
         self.step.emit(
             work + [self._bias(p) for p in ready], {parameters_name(p.layer) for p in ready}

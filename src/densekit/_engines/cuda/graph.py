@@ -1,17 +1,18 @@
 """Runs a scheduled plan as CUDA graphs of many steps."""
 
 import struct
+from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from densekit._engines.cuda import jobs
-from densekit._engines.cuda.schedule import Schedule
+from densekit._engines.cuda.step import Schedule
 
 if TYPE_CHECKING:
     from densekit._engines.cuda.driver import Graph, Stream
 
-_FRAME = struct.Struct("=4Q2i")
+_FRAME = struct.Struct("=4Q3i4x")
 _MOST_GRAPHS = 16
 WORKSPACE_BYTES = 32 << 20
 
@@ -77,19 +78,24 @@ class Program:
     def _enqueue(self, memory: Memory, steps: int) -> None:
         schedule = self.schedule
 
-        def launch(phase: jobs.Phase, blocks: int, slot: int = 0, overlap: bool = False) -> None:
-            frame = _FRAME.pack(self.arena.pointer, *memory, slot, steps)
+        def launch(
+            phase: jobs.Phase, blocks: int, slot: int = 0, turn: int = 0, overlap: bool = False
+        ) -> None:
+            frame = _FRAME.pack(self.arena.pointer, *memory, slot, steps, turn)
             kernel = self._kernels[id(phase)]
             self._stream.launch(kernel, blocks, phase.shared_bytes, frame, overlap=overlap)
 
         launch(schedule.begin, steps)
-        launch(schedule.gather, schedule.gather.blocks)
+        if schedule.gather:
+            launch(schedule.gather, schedule.gather.blocks)
         # A kernel may start early only after the kernel that the schedule expects before it.
         overlap = False
         for slot in range(steps):
+            turns: Counter[int] = Counter()
             for item in schedule.step:
                 if isinstance(item, jobs.Phase):
-                    launch(item, item.blocks, slot, overlap)
+                    launch(item, item.blocks, slot, turns[id(item)], overlap)
+                    turns[id(item)] += 1
                 else:
                     self._multiply(item, memory, slot)
                 overlap = self._target.overlaps_kernels and isinstance(item, jobs.Phase)

@@ -57,6 +57,7 @@ class Layout(Config):
 
     precision: str
     rows: int
+    loss_rows: int
     size: int
     sites: int
     square_parts: int
@@ -82,7 +83,6 @@ class Activate(Reader):
     out: View
     slope: View | None
     stores_out: bool
-    stores_slope: bool
 
 
 @dataclass(kw_only=True)
@@ -109,7 +109,8 @@ class Update(Accumulate):
     first_part: int
 
 
-Epilogue = Activate | Gate | Accumulate
+#: Any configuration whose code has the members that `_native/cuda/epilogues.cuh` describes.
+Epilogue = Reader
 
 
 @dataclass(kw_only=True)
@@ -147,6 +148,8 @@ class Gather(Job):
     out: View
     width: int
     site: int
+    coin: int
+    marks: bool
     quads: int
     ahead: int
 
@@ -331,7 +334,7 @@ def _member(name: str, value: Any) -> list[str]:
     title = struct_name(name)
     match value:
         case None:
-            return []
+            return [f"static constexpr bool has_{name} = false;"]
         case bool():
             return [f"static constexpr bool {name} = {str(value).lower()};"]
         case int():
@@ -339,7 +342,7 @@ def _member(name: str, value: Any) -> list[str]:
         case str() if value.isidentifier():
             return [f"using {title} = dk::{struct_name(value)};"]
         case Config():
-            return _struct(title, value)
+            return [f"static constexpr bool has_{name} = true;", *_struct(title, value)]
         case list():
             names = [f"{title}{i}" for i in range(len(value))]
             items = [line for pair in zip(names, value, strict=True) for line in _struct(*pair)]

@@ -1,20 +1,21 @@
 """Where things lie in device memory: padded parameters, and a plan's buffers in one arena."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from densekit._engines.cuda import jobs
-from densekit._engines.cuda.tuning import Target, padded
+from densekit._engines.cuda.tuning import GRAIN, Target, padded
 from densekit._plan import primitives as op
-from densekit._plan.network import Layer, Network
+from densekit._plan.network import Architecture, Layer
 from densekit._typing import Array
 
 
 class PaddedNetwork:
     """A network whose widths are padded with zeros, which stay zero in training."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Architecture) -> None:
         self._plain = network
         self.layers: list[Layer] = []
         self.size = 0
@@ -76,21 +77,42 @@ class Arena:
         self.size += padded(size + self.gap, 256)
         return offset
 
+    def height(self, buffer: op.Buffer) -> int:
+        return padded(self.plan.shape(buffer)[0])
+
+    def dtype(self, buffer: op.Buffer) -> np.dtype[Any]:
+        """The type of its elements. uint16 stands for bf16."""
+        short = {"bf16": "uint16", "fp16": "float16"}.get(self.target.precision)
+        return np.dtype(
+            buffer.dtype or (not buffer.exact and short) or f"f{self.target.real_bytes}"
+        )
+
     def view(self, buffer: op.Buffer) -> jobs.View:
         """A buffer's matrix. The gathered input has two copies, for this step and the next."""
         if buffer not in self._views:
-            ld = padded(buffer.width)
-            item = self.target.real_bytes if buffer.exact else self.target.operand_bytes
-            size = self.rows * ld * item
-            offset = self.reserve(size)
+            ld = buffer.width if buffer.dtype else padded(buffer.width)
             gathered = any(
                 isinstance(p, op.Gather) and p.out == buffer for p in self.plan.primitives
             )
-            flip = self.reserve(size) - offset if gathered else 0
-            self._views[buffer] = jobs.View(
-                name=buffer.name, offset=offset, ld=ld, flip=flip, exact=buffer.exact, rounded=True
-            )
+            self._views[buffer] = self._matrix(buffer, self.height(buffer), ld, gathered)
         return replace(self._views[buffer])
+
+    def stack(self, name: str, top: op.Buffer, bottom: op.Buffer, *, alternates: bool) -> jobs.View:
+        """Puts two buffers in one matrix, with `GRAIN` more columns. If it `alternates`, twice."""
+        ld = padded(padded(top.width) + GRAIN, 4 * GRAIN)  # whole cache lines
+        height = self.height(top) + self.height(bottom)
+        self._views[top] = whole = self._matrix(replace(top, name=name), height, ld, alternates)
+        below = self.height(top) * ld * self.target.operand_bytes
+        self._views[bottom] = replace(whole, offset=whole.offset + below)
+        return replace(whole)
+
+    def _matrix(self, buffer: op.Buffer, height: int, ld: int, twice: bool) -> jobs.View:
+        size = height * ld * self.dtype(buffer).itemsize
+        offset = self.reserve(size)
+        flip = self.reserve(size) - offset if twice else 0
+        return jobs.View(
+            name=buffer.name, offset=offset, ld=ld, flip=flip, exact=buffer.exact, rounded=True
+        )
 
     def leave_unrounded(self, buffer: op.Buffer) -> None:
         """Notes that cuBLAS is the last to write `buffer`, so its readers must round it."""

@@ -1,20 +1,54 @@
 """Collects the launches of one step, and makes the jobs for its products."""
 
-from dataclasses import replace
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass, replace
 
 from densekit._engines.cuda import jobs, tuning
 from densekit._engines.cuda.layout import Arena
-from densekit._engines.cuda.tuning import THREADS, WARPS, ceil_div
+from densekit._engines.cuda.tuning import THREADS, WARPS, ceil_div, padded
+from densekit._engines.records import TASK_BYTES
 from densekit._plan import primitives as op
+from densekit._plan.network import Layer
 
 Launch = jobs.Phase | jobs.LibraryProduct
+_STEP_BYTES, _DROPOUT_BYTES = 192, 32
+
+
+@dataclass(frozen=True, eq=False)
+class Schedule:
+    """A graph is `begin` and `gather`, then `step` up to `steps_per_graph` times, then `end`.
+
+    A launch may be in `step` several times.
+    """
+
+    arena: Arena
+    layout: jobs.Layout
+    steps_per_graph: int
+    begin: jobs.Phase
+    gather: jobs.Phase | None
+    step: list[Launch]
+    end: jobs.Phase
+
+    @property
+    def phases(self) -> list[jobs.Phase]:
+        launches = [self.begin, self.gather, *_distinct(self.step), self.end]
+        return [launch for launch in launches if isinstance(launch, jobs.Phase)]
+
+    @property
+    def library_products(self) -> list[jobs.LibraryProduct]:
+        return [
+            launch for launch in _distinct(self.step) if isinstance(launch, jobs.LibraryProduct)
+        ]
+
+
+def _distinct(launches: list[Launch]) -> list[Launch]:
+    return list({id(launch): launch for launch in launches}.values())
 
 
 class StepBuilder:
     def __init__(self, arena: Arena) -> None:
-        self.target = arena.target
-        self.training = any(isinstance(p, op.RowLoss) for p in arena.plan.primitives)
+        self.arena, self.target = arena, arena.target
+        self.training = not any(isinstance(p, op.Output) for p in arena.plan.primitives)
         self.launches: list[Launch] = []
 
     def emit(self, work: list[jobs.Job], writes: set[str]) -> None:
@@ -24,6 +58,42 @@ class StepBuilder:
             blocks_per_sm = 1 if self.target.precision == "float64" else 3 if streams else 2
             self.launches.append(jobs.Phase(jobs=work, writes=writes, blocks_per_sm=blocks_per_sm))
 
+    def gather(self, ahead: int, *, marks: bool = False) -> jobs.Gather:
+        p = next(p for p in self.arena.plan.primitives if isinstance(p, op.Gather))
+        columns = padded(p.out.width)
+        quads = min(4, ceil_div(columns, 128))
+        return jobs.Gather(
+            blocks=self.arena.rows * ceil_div(columns, 128 * quads) // WARPS,
+            out=self.arena.view(p.out),
+            width=p.out.width,
+            site=-1 if p.site is None else p.site,
+            coin=-1 if p.coin is None else p.coin,
+            marks=marks,
+            quads=quads,
+            ahead=ahead,
+        )
+
+    def join_lightest(self, gather: jobs.Gather) -> None:
+        """Adds the gather to the kernel with the least shared memory, of those that run once."""
+        runs = Counter(map(id, self.launches))
+        once = [p for p in self.launches if isinstance(p, jobs.Phase) and runs[id(p)] == 1]
+        phase = min(once, key=lambda p: p.shared_bytes * (p.blocks + gather.blocks))
+        phase.jobs.append(gather)
+        phase.writes.add(gather.out.name)
+
+    def through(self, rows: op.Buffer, layer: Layer, *, transposed: bool) -> jobs.Operands:
+        """The product of a buffer and a layer's weights, or their transpose."""
+        wide = self.arena.layer(layer)
+        return jobs.Operands(
+            m=self.arena.height(rows),
+            n=wide.fan_in if transposed else wide.fan_out,
+            k=wide.fan_out if transposed else wide.fan_in,
+            a=self.arena.view(rows),
+            b=self.arena.weights(layer),
+            a_k_major=True,
+            b_k_major=transposed,
+        )
+
     def is_large(self, operands: jobs.Operands) -> bool:
         return tuning.uses_library(operands.shape, self.target, training=self.training)
 
@@ -32,15 +102,19 @@ class StepBuilder:
         if self.is_large(operands):
             return self.library(operands, replace(epilogue.out), epilogue)
         (tile,) = tuning.choose_tiles([operands.shape], self.target)
-        return jobs.Product(
-            **vars(operands), **self.tiling(operands, tile, alone=True), epilogue=epilogue
-        )
+        return self.own_product(operands, epilogue, tile, alone=True)
 
-    def tiling(
-        self, operands: jobs.Operands, tile: tuple[int, int], *, alone: bool = False
-    ) -> dict[str, Any]:
+    def own_product(
+        self,
+        operands: jobs.Operands,
+        epilogue: jobs.Epilogue,
+        tile: tuple[int, int],
+        *,
+        alone: bool = False,
+    ) -> jobs.Product:
         k_major = operands.a_k_major, operands.b_k_major
-        return tuning.tiling(operands.shape, tile, k_major, self.target, alone=alone)._asdict()
+        cut = tuning.tiling(operands.shape, tile, k_major, self.target, alone=alone)
+        return jobs.Product(**vars(operands), **cut._asdict(), epilogue=epilogue)
 
     def library(
         self, operands: jobs.Operands, sums: jobs.View, epilogue: jobs.Epilogue
@@ -58,12 +132,46 @@ class StepBuilder:
             "columns": columns,
         }
 
-    def finish(self) -> list[Launch]:
-        """The launches, with each read marked early if the kernel before does not write it."""
+    def _mark_early_reads(self) -> None:
+        """A read is early if no kernel that can come just before writes it."""
         launches = self.launches
+        written: dict[int, set[str]] = {}
         for before, launch in zip([launches[-1], *launches], launches, strict=False):
             if isinstance(before, jobs.Phase):
-                for reader in launch.walk():
-                    if isinstance(reader, jobs.Reader):
-                        reader.early = reader.name not in before.writes
-        return launches
+                written.setdefault(id(launch), set()).update(before.writes)
+        for launch in _distinct(launches):
+            for reader in launch.walk():
+                if isinstance(reader, jobs.Reader) and id(launch) in written:
+                    reader.early = reader.name not in written[id(launch)]
+
+    def finish(self, *, square_parts: int = 0, marks: bool = False) -> Schedule:
+        self._mark_early_reads()
+        arena, primitives = self.arena, self.arena.plan.primitives
+        rows, real, reserve = arena.rows, self.target.real_bytes, arena.reserve
+        drops = (p for p in primitives if isinstance(p, op.Gather | op.Forward))
+        sites = max((p.site + 1 for p in drops if p.site is not None), default=0)
+        steps = tuning.steps_per_graph(rows * (4 + real) + square_parts * real, len(self.launches))
+        gather = None
+        if isinstance(primitives[0], op.Gather):
+            gather = jobs.Phase(jobs=[self.gather(ahead=0, marks=marks)])
+        task = reserve(TASK_BYTES + 8)
+        layout = jobs.Layout(
+            precision=self.target.precision,
+            rows=rows,
+            loss_rows=rows * any(isinstance(p, op.RowLoss) for p in primitives),
+            size=arena.network.size,
+            sites=sites,
+            square_parts=square_parts,
+            task=task,
+            cursor=task + TASK_BYTES,
+            steps=reserve(steps * _STEP_BYTES),
+            dropouts=reserve(steps * sites * _DROPOUT_BYTES),
+            indices=reserve(steps * rows * 4),
+            row_losses=reserve(steps * rows * real),
+            squares=reserve(steps * square_parts * real),
+            task_bytes=TASK_BYTES,
+            step_bytes=_STEP_BYTES,
+            dropout_bytes=_DROPOUT_BYTES,
+        )
+        begin, end = jobs.Phase(jobs=[jobs.Begin(blocks=1)]), jobs.Phase(jobs=[jobs.End(blocks=1)])
+        return Schedule(arena, layout, steps, begin, gather, self.launches, end)

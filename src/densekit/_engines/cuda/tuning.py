@@ -6,6 +6,7 @@ timed at run time: the same device always runs the same kernels, and so gives th
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 THREADS = 256
@@ -17,6 +18,7 @@ _BYTES_PER_NS = 64  # from L2 into one SM
 _FMAS_PER_NS = 1100  # in one SM, in TF32
 _BLOCK_NS = 300
 _SLICE_BYTES = 32 << 10
+_SHARING_NS = 1500  # what two kernels in turn lose by sharing SMs
 _CHAIN_BYTES = 400 << 10
 _WARP_SUMS = 32 * 48  # what a warp has the registers for
 
@@ -28,6 +30,7 @@ class Target:
     arch: int
     sms: int
     shared_bytes: int  # the most that one block can have
+    #: One of the user's, or "fp16": TF32's significand in half the bytes, with less range.
     precision: str
 
     @property
@@ -36,7 +39,7 @@ class Target:
 
     @property
     def operand_bytes(self) -> int:
-        return 2 if self.precision == "bf16" else self.real_bytes
+        return 2 if self.precision in ("bf16", "fp16") else self.real_bytes
 
     @property
     def depth(self) -> int:
@@ -92,6 +95,20 @@ def choose_tiles(shapes: Sequence[Shape], target: Target) -> list[tuple[int, int
     return min(options, key=lambda tiles: _estimate(shapes, tiles, target))
 
 
+def choose_alternating_tiles(shapes: Sequence[Shape], target: Target) -> list[tuple[int, int]]:
+    """A tile for each of the products that take turns.
+
+    With SMs of its own, one loads its weights while the other computes.
+    """
+
+    def cost(tiles: Sequence[tuple[int, int]]) -> float:
+        pairs = list(zip(shapes, tiles, strict=True))
+        crowded = sum(_blocks(*pair) for pair in pairs) > target.sms
+        return sum(_estimate([s], [tile], target) for s, tile in pairs) + crowded * _SHARING_NS
+
+    return list(min(product(*([_clipped(t, shape) for t in _TILES] for shape in shapes)), key=cost))
+
+
 def _clipped(tile: tuple[int, int], shape: Shape) -> tuple[int, int]:
     return min(tile[0], shape.m), min(tile[1], shape.n)
 
@@ -105,7 +122,7 @@ def _blocks(shape: Shape, tile: tuple[int, int]) -> int:
 
 
 def _estimate(shapes: Sequence[Shape], tiles: Sequence[tuple[int, int]], target: Target) -> float:
-    passes = {"float32": 4, "tf32": 1, "bf16": 0.5}[target.precision]
+    passes = {"float32": 4, "tf32": 1, "bf16": 0.5, "fp16": 0.5}[target.precision]
     counts = [_blocks(shape, tile) for shape, tile in zip(shapes, tiles, strict=True)]
     slowest = max(
         shape.k * ((m + n) * target.operand_bytes / _BYTES_PER_NS + m * n * passes / _FMAS_PER_NS)
@@ -181,6 +198,13 @@ def slab_rows(rows: int) -> int | None:
     return None if rows <= 1024 else padded(ceil_div(rows, 64), 128)
 
 
-def steps_per_graph(bytes_per_step: int) -> int:
+def softmax_span(units: int, levels: int, target: Target) -> tuple[int, int]:
+    """How many softmax units a block takes at a time, and the shared memory for twice that."""
+    unit_bytes = 2 * levels * target.real_bytes
+    span = min(THREADS, padded(units), max(GRAIN, (32 << 10) // unit_bytes // GRAIN * GRAIN))
+    return span, span * unit_bytes
+
+
+def steps_per_graph(bytes_per_step: int, launches: int) -> int:
     """Enough steps to hide the ends of a graph, within 32 MiB for their records."""
-    return max(1, min(64, (32 << 20) // bytes_per_step))
+    return max(1, min(64, (32 << 20) // bytes_per_step, 2048 // launches))

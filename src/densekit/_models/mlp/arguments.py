@@ -1,34 +1,27 @@
 """The constructor arguments that both estimators share: their limits and their documentation."""
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from sklearn.utils._param_validation import Interval, Options, StrOptions
 
-from densekit._engines.select import PRECISIONS
 from densekit._math.activations import ACTIVATIONS
+from densekit._models.limits import COMMON, COUNT, FRACTION, NOT_NEGATIVE, POSITIVE
 from densekit._training.schedules import SCHEDULES
 
-_COUNT = Interval(Integral, 1, None, closed="left")
-_POSITIVE = Interval(Real, 0, None, closed="neither")
-_NOT_NEGATIVE = Interval(Real, 0, None, closed="left")
-FRACTION = Interval(Real, 0, 1, closed="left")
-
 CONSTRAINTS: dict[str, list[Any]] = {
-    "hidden_layer_sizes": ["array-like", _COUNT],
+    "hidden_layer_sizes": ["array-like", COUNT],
     "activation": [StrOptions(set(ACTIVATIONS))],
     "solver": [StrOptions({"lbfgs", "sgd", "adam"})],
-    "alpha": [_NOT_NEGATIVE],
-    "batch_size": [StrOptions({"auto"}), _COUNT],
+    "alpha": [NOT_NEGATIVE],
+    "batch_size": [StrOptions({"auto"}), COUNT],
     "learning_rate": [StrOptions(set(SCHEDULES))],
-    "learning_rate_init": [_POSITIVE],
-    "power_t": [_NOT_NEGATIVE],
-    "max_iter": [_COUNT],
+    "learning_rate_init": [POSITIVE],
+    "power_t": [NOT_NEGATIVE],
+    "max_iter": [COUNT],
     "shuffle": ["boolean"],
-    "random_state": ["random_state"],
-    "tol": [_NOT_NEGATIVE],
-    "verbose": ["verbose"],
+    "tol": [NOT_NEGATIVE],
     "warm_start": ["boolean"],
     "momentum": [Interval(Real, 0, 1, closed="both")],
     "nesterovs_momentum": ["boolean"],
@@ -36,17 +29,16 @@ CONSTRAINTS: dict[str, list[Any]] = {
     "validation_fraction": [FRACTION],
     "beta_1": [FRACTION],
     "beta_2": [FRACTION],
-    "epsilon": [_POSITIVE],
-    "n_iter_no_change": [_COUNT, Options(Real, {np.inf})],
-    "max_fun": [_COUNT],
+    "epsilon": [POSITIVE],
+    "n_iter_no_change": [COUNT, Options(Real, {np.inf})],
+    "max_fun": [COUNT],
     "dropout": [FRACTION],
     "input_dropout": [FRACTION],
-    "weight_decay": [_NOT_NEGATIVE],
-    "max_norm": [_POSITIVE, None],
+    "weight_decay": [NOT_NEGATIVE],
+    "max_norm": [POSITIVE, None],
     "monitor": [StrOptions({"score", "loss"})],
     "scaling": [StrOptions({"standard", "max"}), None],
-    "device": [str],
-    "precision": [StrOptions(set(PRECISIONS))],
+    **COMMON,
 }
 
 PARAMETERS = """\

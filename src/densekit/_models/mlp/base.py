@@ -1,21 +1,18 @@
 """What the two estimators share: fitting's entry point, prediction, and stored state."""
 
 import textwrap
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from abc import abstractmethod
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
 
 from densekit._math.losses import LOSSES
 from densekit._models import inputs
-from densekit._models.devices import EngineKeeper, portable_choice
+from densekit._models.base import Model
 from densekit._models.mlp import arguments
+from densekit._models.mlp.examples import Examples
 from densekit._models.mlp.fitting import Fitting
 from densekit._models.mlp.weights import Weights, mlp_network
 from densekit._plan.backprop import prediction_plan
@@ -33,12 +30,8 @@ def is_stochastic(model: "BaseMLP") -> bool:
     return True
 
 
-class BaseMLP(BaseEstimator, ABC):
-    device: str
-    precision: str
-
+class BaseMLP(Model):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = arguments.CONSTRAINTS
-    #: The fitted state that a model file holds, by its name there.
     _stored: ClassVar[dict[str, str]] = {
         **{
             name: f"{name}_"
@@ -63,16 +56,6 @@ class BaseMLP(BaseEstimator, ABC):
                 indent = "    " if f"    <{name}>" in cls.__doc__ else ""
                 text = textwrap.indent(getattr(arguments, name), indent)
                 cls.__doc__ = cls.__doc__.replace(f"{indent}<{name}>\n", text)
-
-    def _keep_arguments(self, given: dict[str, Any]) -> None:
-        for name, value in given.items():
-            if name != "self":
-                setattr(self, name, value)
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "coefs_")
@@ -99,6 +82,11 @@ class BaseMLP(BaseEstimator, ABC):
     def _class_weights(self, y: Array, weights: Array | None, *, incremental: bool) -> Array | None:
         """A weight for each class, if classes are weighted."""
         return None
+
+    def _pretrain(
+        self, weights: Weights, examples: Examples, random: np.random.RandomState
+    ) -> None:
+        """May put better starting values in the random `weights` of a first fit."""
 
     # Fitting.
 
@@ -147,25 +135,6 @@ class BaseMLP(BaseEstimator, ABC):
         fitting.warn()
         return self
 
-    @contextmanager
-    def _unchanged_on_failure(self) -> Iterator[None]:
-        before = dict(vars(self))
-        try:
-            yield
-        except BaseException:
-            self.__dict__.clear()
-            self.__dict__.update(before)
-            raise
-
-    def _hidden_widths(self) -> tuple[int, ...]:
-        sizes = self.hidden_layer_sizes
-        sizes = list(sizes) if hasattr(sizes, "__iter__") else [sizes]
-        if not all(isinstance(size, Integral) for size in sizes):
-            raise ValueError(f"hidden_layer_sizes must be whole numbers, got {sizes}.")
-        if any(size <= 0 for size in sizes):
-            raise ValueError(f"hidden_layer_sizes must be > 0, got {sizes}.")
-        return tuple(map(int, sizes))
-
     # Weights and engines.
 
     def _weights(self) -> Weights:
@@ -195,36 +164,29 @@ class BaseMLP(BaseEstimator, ABC):
             raise ValueError(f"feature_mean_ and feature_scale_ must each have {width} values.")
         return Dataset(X, y, weights, np.asarray(mean), 1 / np.asarray(scale))
 
-    @property
-    def _keeper(self) -> EngineKeeper:
-        state = self.__dict__
-        return state.get("_engines") or state.setdefault("_engines", EngineKeeper())
-
-    def close(self) -> None:
-        """Free the model's GPU memory now, rather than when the model is dropped.
-
-        `fit` frees its own when it ends, but `predict` and `partial_fit` keep theirs for the next
-        call. The model can still be used.
-        """
-        self._keeper.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()
-        return {name: value for name, value in state.items() if name not in ("_shown", "_engines")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.__sklearn_is_fitted__():
-            self._revive()
-
     def _revive(self) -> None:
-        """Readies a fitted model that has just been unpickled or loaded."""
+        super()._revive()
         self._show(self._weights())
-        self._engines = EngineKeeper()
-        self.device, self.precision = portable_choice(self.device, self.precision)
+
+    def _describe(self) -> list[str]:
+        weights = self._weights()
+        lines = [
+            f"layers: {'-'.join(map(str, weights.widths))}, {self.activation}, "
+            f"{self.out_activation_} output",
+            f"parameters: {weights.flat.size:,} in {weights.flat.dtype}",
+        ]
+        if hasattr(self, "classes_"):
+            labels = self.classes_.tolist()
+            shown = ", ".join(map(repr, labels[:20])) + ", ..." * (len(labels) > 20)
+            lines.append(f"classes ({len(labels)}): {shown}")
+        if hasattr(self, "loss_"):
+            lines.append(
+                f"trained on {self.engine_} for {self.n_iter_} epochs, "
+                f"to a loss of {self.loss_:.4g}"
+            )
+        return lines
 
     def _check_consistent(self) -> None:
-        """Raises `ValueError` unless the fitted attributes describe one network."""
         widths = self._weights().widths
         self._network(widths)
         self._dataset(np.empty((0, self.n_features_in_)), widths[0])
@@ -270,10 +232,6 @@ class BaseMLP(BaseEstimator, ABC):
         result = finish(result) if finish else result
         numeric = result.dtype.kind in "biuf"
         return X.upload_like(result) if isinstance(X, DeviceArray) and numeric else result
-
-    def _check_fitted(self) -> None:
-        if not self.__sklearn_is_fitted__():
-            check_is_fitted(self)
 
     def hidden_outputs(self, X: Any, layer: int = -1) -> Any:
         """The outputs of one hidden layer, as features for another model.

@@ -13,6 +13,7 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from densekit._math.losses import LogisticLoss, SoftmaxLoss
 from densekit._models import inputs
+from densekit._models.limits import FRACTION
 from densekit._models.mlp import arguments
 from densekit._models.mlp.base import BaseMLP, is_stochastic
 from densekit._models.mlp.examples import class_indices
@@ -52,7 +53,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         **arguments.CONSTRAINTS,
         "class_weight": [dict, StrOptions({"balanced"}), None],
-        "label_smoothing": [arguments.FRACTION],
+        "label_smoothing": [FRACTION],
     }
     _stored: ClassVar[dict[str, str]] = {**BaseMLP._stored, "classes": "classes_"}
     loss = "log_loss"

@@ -11,6 +11,7 @@ from densekit._models import inputs
 from densekit._models.mlp.weights import Weights
 from densekit._models.scaling import fit_scaling
 from densekit._plan.inputs import Dataset, Order
+from densekit._plan.network import Network
 from densekit._training.stopping import Validation
 from densekit._typing import Array
 
@@ -76,7 +77,12 @@ class Examples:
         return self._class_weights[class_indices(y)] * (1 if weights is None else weights)
 
     def prepare(
-        self, given: tuple[Any, Any, Any], random: np.random.RandomState, *, split: bool
+        self,
+        network: Network,
+        given: tuple[Any, Any, Any],
+        random: np.random.RandomState,
+        *,
+        split: bool,
     ) -> None:
         """`given` is the user's validation set, or Nones. Without one, `split` holds rows out."""
         model, width = self._model, self.X.shape[1]
@@ -97,13 +103,20 @@ class Examples:
             data = model._dataset(
                 inputs.beside(X, self.X), width, self._scaled(y), self._weighted(y, weights)
             )
-            self.validation = Validation(data, Order(len(y)), model._metric)
+            self.validation = Validation(network, data, Order(len(y)), model._metric)
         elif held_out is not None:
             self.validation = Validation(
-                self.training, Order(len(held_out), held_out), model._metric
+                network, self.training, Order(len(held_out), held_out), model._metric
             )
         if self.validation:
             _require_weight(self.validation.data.weights, self.validation.order.rows, "validation")
+
+    def unlabelled(self) -> tuple[Any, Array | None]:
+        """The features, with the weights that the user gave. Rows that are held out have none."""
+        if self.rows is None:
+            return self.X, self._given_weights
+        counts = np.bincount(self.rows, minlength=len(self._y)).astype(np.float64)
+        return self.X, counts if self._given_weights is None else counts * self._given_weights
 
     def _split(self, random: np.random.RandomState) -> Array:
         """scikit-learn's split, which is stratified only for two classes."""
@@ -126,9 +139,8 @@ class Examples:
         model = self._model
         model.feature_mean_ = model.feature_scale_ = model._target_scaling = None
         if model.scaling:
-            weights = np.ones(len(self._y)) if self._given_weights is None else self._given_weights
-            if self.rows is not None:
-                weights = weights * np.bincount(self.rows, minlength=len(weights))
+            _, given = self.unlabelled()
+            weights = np.ones(len(self._y)) if given is None else given
             _require_weight(weights, None, "training")
             model.feature_mean_, model.feature_scale_ = fit_scaling(model.scaling, self.X, weights)
             if model.out_activation_ == "identity":

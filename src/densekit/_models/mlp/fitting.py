@@ -12,6 +12,8 @@ from sklearn.utils import check_random_state
 from densekit._engines.base import Engine
 from densekit._math.optimizers import OPTIMIZERS, Moments
 from densekit._models import inputs
+from densekit._models.base import Interrupted
+from densekit._models.limits import hidden_widths
 from densekit._models.mlp import reports
 from densekit._models.mlp.examples import Examples
 from densekit._models.mlp.weights import Weights, initial_parameters
@@ -47,15 +49,14 @@ class Fitting:
     def run(self, training: tuple[Any, Any, Any], validation: tuple[Any, Any, Any]) -> None:
         model = self.model
         self._check_combinations(validation)
-        hidden = model._hidden_widths()
+        hidden = hidden_widths(model.hidden_layer_sizes)
         if self.first:
-            for name in {*model._stored.values(), "_notes"} - {"classes_"}:
-                model.__dict__.pop(name, None)
+            model._forget("classes_")
         self.examples = examples = Examples(
             model, training, first=self.first, incremental=self.incremental
         )
         widths = (examples.X.shape[1], *hidden, model.n_outputs_)
-        network = model._network(widths)
+        self.network = network = model._network(widths)
         # With several outputs scikit-learn reports the mean squared error but descends on the sum.
         self.loss_scale = 1 / widths[-1] if network.loss == "squared" else 1.0
         dtype = examples.dtype if self.first else model._weights().flat.dtype
@@ -69,11 +70,16 @@ class Fitting:
         )
         with model._keeper.using(network, *choice) as engine:
             engine.require_room(OPTIMIZERS[self.optimizer].slots if self.optimizer else 1)
-            parameters = self._starting_parameters(engine, dtype)
+            parameters = self._starting_parameters(dtype)
             examples.prepare(
-                validation, self.random, split=bool(self.optimizer and model.early_stopping)
+                network,
+                validation,
+                self.random,
+                split=bool(self.optimizer and model.early_stopping),
             )
-            if not self.first:
+            if self.first:
+                model._pretrain(Weights.of(widths, parameters), examples, self.random)
+            else:
                 examples.standardise_outputs(Weights.of(widths, parameters))
             model.engine_, model.n_layers_ = engine.name, len(widths)
             train = self._descend if self.optimizer else self._minimize
@@ -107,8 +113,8 @@ class Fitting:
                 f'solver="lbfgs" cannot use {" or ".join(unusable)}. Use "adam" or "sgd".'
             )
 
-    def _starting_parameters(self, engine: Engine, dtype: np.dtype[Any]) -> Array:
-        model, network = self.model, engine.network
+    def _starting_parameters(self, dtype: np.dtype[Any]) -> Array:
+        model, network = self.model, self.network
         if self.first:
             return initial_parameters(network, model.activation, self.random, dtype)
         weights = model._weights()
@@ -119,12 +125,12 @@ class Fitting:
             )
         return weights.flat.copy()
 
-    def _settings(self, engine: Engine) -> Settings:
+    def _settings(self) -> Settings:
         model = self.model
         beta_1 = model.beta_1 if self.optimizer == "adam" else model.momentum
         dropout = (
             float(model.input_dropout),
-            *[float(model.dropout)] * len(engine.network.activations),
+            *[float(model.dropout)] * len(self.network.activations),
         )
         return Settings(
             alpha=float(model.alpha),
@@ -138,7 +144,7 @@ class Fitting:
     def _minimize(self, engine: Engine, parameters: Array) -> Array:
         model = self.model
         objective = lbfgs.Objective(
-            engine, self.examples.training, self._settings(engine), self.loss_scale
+            engine, self.network, self.examples.training, self._settings(), self.loss_scale
         )
         result = lbfgs.minimize(
             objective, parameters, max_iter=model.max_iter, max_fun=model.max_fun, tol=model.tol
@@ -152,7 +158,7 @@ class Fitting:
 
     def _descend(self, engine: Engine, parameters: Array) -> Array:
         model, examples = self.model, self.examples
-        history, settings = self._history(), self._settings(engine)
+        history, settings = self._history(), self._settings()
         sites = [site for site, rate in enumerate(settings.dropout) if rate]
         if sites:  # the rows seen make a warm start drop other units than the fit before it
             settings = replace(settings, seed=orders.draw_key(self.random) ^ history.rows_seen)
@@ -162,7 +168,7 @@ class Fitting:
         loop = Loop(
             engine=engine,
             plan=training_plan(
-                engine.network, self._batch(), self.optimizer, dropout_sites=sites, max_norm=limited
+                self.network, self._batch(), self.optimizer, dropout_sites=sites, max_norm=limited
             ),
             data=examples.training,
             rows=examples.count,
@@ -181,7 +187,7 @@ class Fitting:
         if ending is Ending.DIVERGED and model.early_stopping:
             self.warnings.append(reports.diverged_warning(model, loop.best.epoch))
         elif ending is Ending.INTERRUPTED:
-            self.warnings.append(reports.Interrupted("Training interrupted by user."))
+            self.warnings.append(Interrupted("Training interrupted by user."))
         elif ending is Ending.OUT_OF_EPOCHS and not self.incremental and schedule.kind != "cosine":
             self.warnings.append(
                 ConvergenceWarning(

@@ -19,10 +19,6 @@ if TYPE_CHECKING:
     from densekit._models.mlp.base import BaseMLP
 
 
-class Interrupted(UserWarning):
-    """Ctrl-C ended a fit, and the model holds the weights that it had reached."""
-
-
 class Printer(Observer):
     """`verbose=True`, in the format that scripts written for scikit-learn parse."""
 

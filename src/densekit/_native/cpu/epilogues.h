@@ -7,13 +7,14 @@
 
 namespace dk {
 
-// with_activation(i, f) calls f with the i-th struct of the list; so do the other two.
+// with_activation(i, f) calls f with the i-th struct of the list; so do the others.
 #define DK_CASE(Name)                                                                              \
   if (index-- == 0)                                                                                \
     return f(Name{});
 template <class F> DK_INLINE void with_activation(int index, F f) { DK_ACTIVATIONS(DK_CASE) }
 template <class F> DK_INLINE void with_loss(int index, F f) { DK_LOSSES(DK_CASE) }
 template <class F> DK_INLINE void with_optimizer(int index, F f) { DK_OPTIMIZERS(DK_CASE) }
+template <class F> DK_INLINE void with_unit(int index, F f) { DK_UNITS(DK_CASE) }
 #undef DK_CASE
 
 // Calls f(row, column, columns left) for each pack of a block.
@@ -68,6 +69,12 @@ template <class T> void gate(Block block, int activation, Matrix<T> gates, Matri
   activation < 0 ? apply(StoredSlope{}) : with_activation(activation, apply);
 }
 
+template <class T> DK_INLINE Rates<Pack<T>> in_packs(const Rates<T> &r) {
+  using P = Pack<T>;
+  return {P(r.size),   P(r.decay),  P(r.alpha),  P(r.per_weight), P(r.beta_1),
+          P(r.rest_1), P(r.beta_2), P(r.rest_2), P(r.epsilon)};
+}
+
 // Uses blocks of a gradient: takes the optimizer's step or, if `optimizer` is negative, adds them
 // to the first slot.
 template <class T, bool is_weight> struct UseGradient {
@@ -113,9 +120,7 @@ template <class T, bool is_weight> struct UseGradient {
       return each([&](i64 at, int left, P sum) {
         (P::load(memory + at, left) + sum).store(memory + at, left);
       });
-    const Rates<P> r{P(rates.size),       P(rates.decay),  P(rates.alpha),
-                     P(rates.per_weight), P(rates.beta_1), P(rates.rest_1),
-                     P(rates.beta_2),     P(rates.rest_2), P(rates.epsilon)};
+    const Rates<P> r = in_packs(rates);
     P squared(0);
     with_optimizer(optimizer, [&](auto o) {
       using Optimizer = decltype(o);

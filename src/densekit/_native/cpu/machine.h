@@ -1,13 +1,9 @@
-// Interprets a plan's primitives, batch after batch, on parameters in their saved layout.
+// Interprets the primitives of backpropagation, batch after batch, on parameters in their saved
+// layout.
 #pragma once
 #include "cpu/epilogues.h"
 #include "cpu/rows.h"
-#include "cpu/team.h"
-#include "cpu/zeros.h"
-
-#include <cstdlib>
-#include <new>
-#include <vector>
+#include "cpu/workshop.h"
 
 namespace dk {
 
@@ -26,22 +22,15 @@ struct Instruction {
   i64 site;                    // of dropout. This, `formula` and the buffers are -1 if absent
 };
 
-// Fortran's sgemm or dgemm.
-template <class T>
-using Gemm = void (*)(const char *, const char *, int *, int *, int *, T *, T *, int *, T *, int *,
-                      T *, T *, int *);
-
-template <class T> class Machine {
+template <class T> class Machine : Workshop<T> {
 public:
   Machine(std::vector<Instruction> program, const std::vector<int> &widths, int rows, int threads,
           Gemm<T> gemm)
-      : program(std::move(program)), widths(widths), gemm(gemm), team(threads), indices(rows),
-        row_losses(rows), part_squares(threads), skippers(threads) {
+      : Workshop<T>(threads, gemm), program(std::move(program)), widths(widths), indices(rows),
+        row_losses(rows), part_squares(threads) {
     for (const int width : widths) {
       buffers.push_back(allocate(rows, width));
-      row_starts.emplace_back(rows);
-      for (int i = 0; i < rows; i++)
-        row_starts.back()[i] = buffers.back().at(i);
+      row_starts.push_back(this->starts_of(buffers.back(), rows));
     }
     for (const Instruction &op : this->program)
       if (op.code == Instruction::gradient && op.route != Instruction::tiles)
@@ -55,12 +44,7 @@ public:
     this->task = task, this->parameters = parameters, this->slots = slots, this->size = size;
     for (step = 0; step < steps; step++) {
       rows = task.rows(step);
-      double weight = 0;
-      for (int i = 0; i < rows; i++) {
-        indices[i] = task.order.row(task.start(step) + i);
-        weight += task.data.weights ? task.data.weights[indices[i]] : 1;
-      }
-      rates = task.rates<T>(step, weight);
+      rates = task.rates<T>(step, find_rows(task, step, indices.data()));
       loss = squares = 0;
       for (const Instruction &op : program)
         execute(op);
@@ -71,18 +55,12 @@ public:
 
 private:
   using P = Pack<T>;
-  struct Free {
-    void operator()(T *p) const { ::operator delete(p, std::align_val_t(64)); }
-  };
+  using Workshop<T>::allocate, Workshop<T>::call_blas, Workshop<T>::share;
 
   const std::vector<Instruction> program;
   const std::vector<int> widths;
-  const Gemm<T> gemm;
-  Team team;
   std::vector<int> indices;
   std::vector<double> row_losses, part_squares;
-  std::vector<ZeroSkipper<T>> skippers;
-  std::vector<std::unique_ptr<T, Free>> memory;
   std::vector<Matrix<T>> buffers;
   std::vector<std::vector<const T *>> row_starts;
   std::vector<T> one{1};
@@ -97,13 +75,6 @@ private:
   Rates<T> rates;
   double loss, squares;
 
-  // Rows of an odd number of cache lines, so that a column does not crowd into a few cache sets.
-  Matrix<T> allocate(i64 rows, i64 width) {
-    const i64 bytes = (ceil_div(width * sizeof(T), 64) | 1) * 64;
-    memory.emplace_back(static_cast<T *>(::operator new(rows * bytes, std::align_val_t(64))));
-    return {memory.back().get(), i64(bytes / sizeof(T))};
-  }
-
   static int piece_rows(const Instruction &op) {
     const i64 values = op.route == Instruction::blas ? 1 << 21 : 1 << 15;
     return std::clamp<i64>(values / op.fan_out, 1, op.fan_in);
@@ -117,31 +88,6 @@ private:
     return Dropout<T>::make(task.dropout[site], task.settings.seed, task.steps_done + step, site);
   }
 
-  // A thread is worth its hand-over for some 200,000 multiplications or more.
-  int parts_for(double multiplications) const {
-    return std::clamp<double>(multiplications / 2e5, 1, team.width());
-  }
-
-  // Calls f(block, part) on the parts of an m x n output that costs `each` for every element.
-  template <class F> void share(int m, int n, double each, const F &f) {
-    const Split<T> split(m, n, parts_for(each * m * n));
-    team.run(split.parts(), [&](int part) { f(split[part], part); });
-  }
-
-  template <class F> void share_rows(int width, double each, const F &f) {
-    share(rows, 1, each * width,
-          [&](Block block, int) { f(Block{block.row, 0, block.rows, width}); });
-  }
-
-  // out = a @ b by BLAS, for row-major matrices: it is asked for the transpose.
-  void call_blas(int m, int n, int k, Matrix<T> a, bool a_transposed, Matrix<T> b,
-                 bool b_transposed, Matrix<T> out) const {
-    T one = 1, zero = 0;
-    int lda = a.ld, ldb = b.ld, ldc = out.ld;
-    gemm(b_transposed ? "T" : "N", a_transposed ? "T" : "N", &n, &m, &k, &one, b.data, &ldb, a.data,
-         &lda, &zero, out.data, &ldc);
-  }
-
   void execute(const Instruction &op) {
     switch (op.code) {
     case Instruction::point:
@@ -150,7 +96,7 @@ private:
             static_cast<const T *>(task.data.values) + indices[i] * task.data.row_stride;
       return;
     case Instruction::gather:
-      return share_rows(widths[op.out], 16, [&](Block block) {
+      return this->share_rows(rows, widths[op.out], 16, [&](Block block) {
         gather_rows(block, task.data, indices.data(), buffer(op.out));
         if (op.site >= 0)
           drop_units(block, dropout(op.site), buffer(op.out), {});
@@ -189,28 +135,13 @@ private:
           multiply_sparse(block, task.data, indices.data(), w, out);
         finish(block);
       });
-    const Rows<T> in = operand(op.in);
-    const double kept = density(in, rows, k);
-    const int narrow = transposed ? 0 : narrow_columns<T>(n, k);
-    share(rows, n, k, [&](Block block, int part) {
-      const Block tail{block.row, n - narrow, block.rows,
-                       block.column + block.columns == n ? narrow : 0};
-      block.columns -= tail.columns;
-      if (block.columns && cost_of_skipping<T>(kept, block.rows, block.columns) < 1)
-        skippers[part].multiply_by_weights(block, k, in, w, transposed, out, finish);
-      else if (block.columns)
-        multiply_by_weights(block, k, in, w, transposed, out, finish);
-      if (tail.columns) {
-        multiply_narrow(tail, k, in, w, out);
-        finish(tail);
-      }
-    });
+    this->multiply(rows, n, k, operand(op.in), w, transposed, out, finish);
   }
 
   void take_loss(const Instruction &op) {
     const Data &data = task.data;
     const int width = widths[op.in];
-    share_rows(width, 200, [&](Block block) {
+    this->share_rows(rows, width, 200, [&](Block block) {
       with_loss(op.formula, [&](auto kind) {
         if (kind.takes_labels)
           normalise(block, buffer(op.in));
@@ -234,7 +165,7 @@ private:
   void write_output(const Instruction &op) {
     const int width = widths[op.in];
     const Matrix<T> out{static_cast<T *>(task.output) + task.start(step) * width, width};
-    share_rows(width, 50, [&](Block block) {
+    this->share_rows(rows, width, 50, [&](Block block) {
       with_loss(op.formula, [&](auto kind) {
         if (kind.takes_labels)
           normalise(block, buffer(op.in));
@@ -283,20 +214,14 @@ private:
         });
       });
     } else {
-      const double x_kept = density(operand(op.in), rows, op.fan_in);
-      const double delta_kept = density(operand(op.out), rows, op.fan_out);
+      const typename Workshop<T>::Outer product{rows,
+                                                operand(op.in),
+                                                operand(op.out),
+                                                delta,
+                                                density(operand(op.in), rows, op.fan_in),
+                                                density(operand(op.out), rows, op.fan_out)};
       share_weights(0, op.fan_in, rows + 32, [&](Block block, int part, auto &use) {
-        const double over_x = cost_of_skipping<T>(x_kept, block.rows, block.columns);
-        // Transposing the result costs as much as some 8 more rows in the batch.
-        const double over_delta =
-            cost_of_skipping<T>(delta_kept, block.columns, block.rows) + 8.0 / rows;
-        // The dense tiles slow down once a panel of delta outgrows the L2 cache.
-        if (std::min(over_x, over_delta) >= (rows > 2048 ? 1.6 : 1))
-          multiply_for_gradient(block, rows, operand(op.in), delta, use);
-        else if (over_x <= over_delta)
-          skippers[part].gradient_over_x(block, rows, operand(op.in), operand(op.out), use);
-        else
-          skippers[part].gradient_over_delta(block, rows, operand(op.in), operand(op.out), use);
+        this->multiply_outer(product, block, part, use);
       });
     }
   }

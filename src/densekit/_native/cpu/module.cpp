@@ -1,5 +1,6 @@
 // The Python module. It is built once for each instruction set, under the name DK_MODULE.
 // Addresses cross as integers; _engines/cpu keeps what they point to alive.
+#include "cpu/gibbs.h"
 #include "cpu/machine.h"
 
 #include <nanobind/nanobind.h>
@@ -34,20 +35,23 @@ struct WithoutGil {
 };
 
 // A type of this file alone, as the three builds may be loaded side by side.
-template <class T> struct DK_MODULE : Machine<T> {
-  using Machine<T>::Machine;
+template <class Base> struct DK_MODULE : Base {
+  using Base::Base;
 };
 
+template <class T> Gemm<T> gemm_in(const nb::object &capsule) {
+  void *address = capsule.is_none() ? nullptr : nb::borrow<nb::capsule>(capsule).data();
+  return reinterpret_cast<Gemm<T>>(address);
+}
+
 template <class T> void define_machine(nb::module_ &module, const char *name) {
-  using Own = DK_MODULE<T>;
+  using Own = DK_MODULE<Machine<T>>;
   nb::class_<Own>(module, name)
       .def(
           "__init__",
           [](Own *self, nb::bytes program, const std::vector<int> &widths, int rows, int threads,
              nb::object gemm) {
-            void *address = gemm.is_none() ? nullptr : nb::borrow<nb::capsule>(gemm).data();
-            new (self) Own(unpack<Instruction>(program), widths, rows, threads,
-                           reinterpret_cast<Gemm<T>>(address));
+            new (self) Own(unpack<Instruction>(program), widths, rows, threads, gemm_in<T>(gemm));
           },
           nb::arg("program"), nb::arg("widths"), nb::arg("rows"), nb::arg("threads"),
           nb::arg("gemm").none())
@@ -57,6 +61,27 @@ template <class T> void define_machine(nb::module_ &module, const char *name) {
         const WithoutGil released;
         self.run(task, steps, reinterpret_cast<T *>(parameters), reinterpret_cast<T *>(slots),
                  size);
+      });
+}
+
+template <class T> void define_gibbs_machine(nb::module_ &module, const char *name) {
+  using Own = DK_MODULE<GibbsMachine<T>>;
+  nb::class_<Own>(module, name)
+      .def(
+          "__init__",
+          [](Own *self, nb::bytes program, nb::bytes sides, nb::bytes extents, int rows,
+             int threads, nb::object gemm) {
+            new (self) Own(unpack<GibbsInstruction>(program), unpack<Side>(sides),
+                           unpack<Extent>(extents), rows, threads, gemm_in<T>(gemm));
+          },
+          nb::arg("program"), nb::arg("sides"), nb::arg("extents"), nb::arg("rows"),
+          nb::arg("threads"), nb::arg("gemm").none())
+      .def("run", [](Own &self, nb::bytes packed, int steps, uintptr_t parameters,
+                     uintptr_t velocities, const std::vector<uintptr_t> &carried) {
+        const Task task = unpack<Task>(packed).at(0);
+        const WithoutGil released;
+        self.run(task, steps, reinterpret_cast<T *>(parameters), reinterpret_cast<T *>(velocities),
+                 carried);
       });
 }
 
@@ -83,8 +108,11 @@ DK_DEFINE(DK_MODULE) {
   using Names = std::vector<std::string>;
   define_machine<float>(module, "Machine32");
   define_machine<double>(module, "Machine64");
+  define_gibbs_machine<float>(module, "GibbsMachine32");
+  define_gibbs_machine<double>(module, "GibbsMachine64");
   module.def("supported_builds", supported_builds);
   module.attr("activations") = Names{DK_ACTIVATIONS(DK_NAME)};
   module.attr("losses") = Names{DK_LOSSES(DK_NAME)};
   module.attr("optimizers") = Names{DK_OPTIMIZERS(DK_NAME)};
+  module.attr("units") = Names{DK_UNITS(DK_NAME)};
 }

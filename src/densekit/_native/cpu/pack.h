@@ -144,12 +144,10 @@ template <class T> struct Pack {
     // The compiler turns this loop into one instruction, given -fno-math-errno.
     return x.each([](T value) { return ::sqrt(value); });
   }
-  // Only the value of a loss needs these two, so they are left to the C library.
-  friend DK_INLINE Pack log(Pack x) {
-    return x.each([](T value) { return ::log(value); });
-  }
-  friend DK_INLINE Pack log1p(Pack x) {
-    return x.each([](T value) { return ::log1p(value); });
+  template <class F> friend DK_INLINE Pack lane_by_lane(F f, Pack a, Pack b) {
+    for (int i = 0; i < lanes; i++)
+      a.v[i] = f(a.v[i], b.v[i]);
+    return a;
   }
 
   // exp(x) is 2^n (1 + rest), where rest = expm1(x - n ln 2) is a short Taylor series.
@@ -182,6 +180,23 @@ template <class T> struct Pack {
     const auto [n, rest] = reduce_exponent(x, single ? 105 : 750);
     // In two factors, so that the result overflows and underflows as it should.
     return (Pack(rest) + Pack(1)) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+  }
+  // x is 2^n m, with m within a factor of sqrt(2) of 1, and log m = 2 atanh((m - 1) / (m + 1)).
+  friend DK_INLINE Pack log(Pack x) {
+    const Mask n = (Mask(x.v) - Mask(Pack(0.7071067811865476).v)) >> fraction_bits;
+    const Pack m = Vector(Mask(x.v) - (n << fraction_bits)), s = (m - Pack(1)) / (m + Pack(1));
+    Pack series(0);
+#pragma GCC unroll 12
+    for (int term = single ? 9 : 21; term > 0; term -= 2)
+      series = series * (s * s) + Pack(T(2.0 / term));
+    const Pack result = Pack(__builtin_convertvector(n, Vector)) * Pack(M_LN2) + series * s;
+    const Pack unusual = choose(Mask(x.v == 0), Pack(-INFINITY), choose(x < Pack(0), Pack(NAN), x));
+    return choose((Pack(0) < x) & (x < Pack(INFINITY)), result, unusual);
+  }
+  // For a finite x. The second term is what rounding took from 1 + x.
+  friend DK_INLINE Pack log1p(Pack x) {
+    const Pack sum = Pack(1) + x;
+    return log(sum) + (x - (sum - Pack(1))) / sum;
   }
   friend DK_INLINE Pack tanh(Pack x) {
     const auto [n, rest] = reduce_exponent(x + x, 40);
@@ -247,3 +262,5 @@ public:
 };
 
 } // namespace dk::simd
+
+template <class T> constexpr bool dk::is_single<dk::simd::Pack<T>> = sizeof(T) == 4;

@@ -5,6 +5,16 @@
 
 namespace dk {
 
+// Finds the rows of a step's batch, and returns their total weight.
+inline double find_rows(const Task &task, int step, int *indices) {
+  double weight = 0;
+  for (int i = 0, rows = task.rows(step); i < rows; i++) {
+    indices[i] = task.order.row(task.start(step) + i);
+    weight += task.data.weights ? task.data.weights[indices[i]] : 1;
+  }
+  return weight;
+}
+
 // Copies the data's rows `indices[block.row...]` into those rows of the batch.
 template <class T>
 void gather_rows(Block block, const Data &data, const int *indices, Matrix<T> out) {

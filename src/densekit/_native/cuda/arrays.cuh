@@ -20,6 +20,11 @@ template <class F> DK_INLINE void each_element(const ArrayJob &job, F f) {
   });
 }
 
+template <class H> DK_INLINE void to_half(const ArrayJob &job) {
+  each_element(job,
+               [&](i64 i, auto value) { static_cast<H *>(job.out)[i].bits = H::pair(value, 0); });
+}
+
 } // namespace dk
 
 // Sets the int at `out` if any value is NaN or infinite.
@@ -36,11 +41,33 @@ extern "C" __global__ void to_packed(dk::ArrayJob job) {
       job, [&](dk::i64 i, auto value) { static_cast<decltype(value) *>(job.out)[i] = value; });
 }
 
-#if __CUDA_ARCH__ >= 800
-// Writes the values to `out` in row-major order, as bf16.
-extern "C" __global__ void to_bf16(dk::ArrayJob job) {
-  dk::each_element(job, [&](dk::i64 i, auto value) {
-    static_cast<dk::Half *>(job.out)[i].bits = dk::round_to_bf16_pair(value, 0) & 0xFFFF;
+// For each of `slabs` sets of rows and each column, writes five doubles to `out`: the weighted sums
+// of the values' distances from the first row's and of their squares, that value, the least and the
+// greatest.
+extern "C" __global__ void summarise_columns(dk::ArrayJob job) {
+  using dk::i64;
+  constexpr int slabs = 64;
+  const dk::Data &data = job.data;
+  data.visit([&](auto *values) {
+    const i64 stride = i64(gridDim.x) * dk::threads;
+    for (i64 i = i64(blockIdx.x) * dk::threads + threadIdx.x; i < slabs * job.columns;
+         i += stride) {
+      const auto *column = values + i % job.columns * data.column_stride;
+      double first = *column, sum = 0, squares = 0, least = first, greatest = first;
+      for (i64 row = i / job.columns; row < job.rows; row += slabs) {
+        const double value = column[row * data.row_stride], distance = value - first;
+        const double weighted = distance * (data.weights ? data.weights[row] : 1);
+        sum += weighted, squares += weighted * distance;
+        least = dk::smaller(least, value), greatest = dk::larger(greatest, value);
+      }
+      double *out = static_cast<double *>(job.out) + 5 * i;
+      out[0] = sum, out[1] = squares, out[2] = first, out[3] = least, out[4] = greatest;
+    }
   });
 }
+
+#if __CUDA_ARCH__ >= 800
+// These write the values to `out` in row-major order.
+extern "C" __global__ void to_bf16(dk::ArrayJob job) { dk::to_half<dk::Half<true>>(job); }
+extern "C" __global__ void to_fp16(dk::ArrayJob job) { dk::to_half<dk::Half<false>>(job); }
 #endif

@@ -48,7 +48,7 @@ template <class Plan, class C> struct Activate {
       r.out = as_operand<typename Plan::Precision>(r.out);
     if constexpr (C::stores_out)
       store(frame.template view<typename C::Out>(row, column), r.out);
-    if constexpr (C::stores_slope)
+    if constexpr (C::has_slope)
       store(frame.template view<typename C::Slope>(row, column), r.slope);
     return r;
   }
@@ -81,7 +81,7 @@ template <class Plan, class C> struct Gate {
   DK_INLINE void finish(int) const {}
 };
 
-// Writes parameters, and their bf16 copy if there is one.
+// Writes parameters, and their 16-bit copy if there is one.
 template <class Plan, class Real>
 DK_INLINE void store_parameters(const Frame<Plan> &frame, i64 at, const Quad<Real> &values) {
   store(frame.parameters + at, values);

@@ -15,6 +15,16 @@ template <class Real> struct Step {
   Rates<Real> rates;
   Real max_norm, label_smoothing;
   i64 index, start; // the step's place in the task, and its first row's place in the order
+  // For a Boltzmann machine.
+  int rows;
+  Real total_weight;
+  Penalties<Real> penalties;
+  Draws draws; // of site 0
+  u64 texture;
+
+  // The schedule's two numbers, in a step that anneals.
+  DK_INLINE Real before() const { return rates.size; }
+  DK_INLINE Real after() const { return rates.decay; }
 };
 
 template <bool condition, class Yes, class No> struct Choice {
@@ -33,8 +43,9 @@ template <class Plan> struct Frame {
   char *arena;       // the plan's buffers
   Real *parameters;  // one model's, padded
   Real *slots;       // the optimizer's, or the gradient if the plan updates nothing
-  Operand *operands; // the parameters as products read them: a bf16 copy, or the same memory
+  Operand *operands; // the parameters as products read them: a 16-bit copy, or the same memory
   int slot, count;   // this step's place among those of one graph, and their number
+  int turn;          // how often this kernel has already run in this step
 
   template <class T> DK_INLINE T *at(i64 offset) const {
     return reinterpret_cast<T *>(arena + offset);
@@ -45,7 +56,7 @@ template <class Plan> struct Frame {
     return reinterpret_cast<Element<View> *>(base) + row * i64(View::ld) + column;
   }
   DK_INLINE Frame later(int steps) const {
-    return {arena, parameters, slots, operands, slot + steps, count};
+    return {arena, parameters, slots, operands, slot + steps, count, turn};
   }
 
   DK_INLINE const Task &task() const { return *at<Task>(Plan::task); }

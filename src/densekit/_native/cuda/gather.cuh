@@ -9,7 +9,8 @@ namespace dk {
 
 template <class Plan, class C> struct Gather {
   using Real = typename Frame<Plan>::Real;
-  static constexpr int span = 128 * C::quads, segments = ceil_div(C::Out::ld, span);
+  static constexpr int columns = padded(C::width);
+  static constexpr int span = 128 * C::quads, segments = ceil_div(columns, span);
 
   template <class S>
   static DK_INLINE Quad<S> read_dense(const Data &data, const S *values, int row, int column) {
@@ -84,13 +85,26 @@ template <class Plan, class C> struct Gather {
             values[q][i] *= dropout.factor(draws.at[i]);
         }
       }
+      if constexpr (C::coin >= 0) {
+        Draws coins = frame.step().draws;
+        coins.site += C::coin;
+#pragma unroll
+        for (int q = 0; q < C::quads; q++) {
+          const Words draws = coins.draws(row, first / 4 + 32 * q);
+#pragma unroll
+          for (int i = 0; i < 4; i++)
+            values[q][i] = uniform<Real>(draws.at[i]) < values[q][i];
+        }
+      }
     }
     await_previous_kernel();
 #pragma unroll
     for (int q = 0; q < C::quads; q++)
-      if (const int column = first + 128 * q; active && column < C::Out::ld)
+      if (const int column = first + 128 * q; active && column < columns)
         store(frame.template view<typename C::Out>(row, column),
               as_operand<typename Plan::Precision>(values[q]));
+    if (C::marks && active && first == 0) // as learning.cuh describes
+      store(frame.template view<typename C::Out>(row, columns), Quad<Real>{{1, 1}});
   }
 };
 

@@ -1,7 +1,9 @@
 // All that a generated kernel may name.
 #pragma once
 #include "cuda/chain.cuh"
+#include "cuda/draws.cuh"
 #include "cuda/elementwise.cuh"
 #include "cuda/gather.cuh"
+#include "cuda/learning.cuh"
 #include "cuda/product.cuh"
 #include "cuda/steps.cuh"

@@ -10,8 +10,20 @@ DK_INLINE int lane() { return threadIdx.x % 32; }
 DK_INLINE int warp() { return threadIdx.x / 32; }
 DK_INLINE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-struct Half {
-  unsigned short bits; // bf16
+// Widths and batches are padded to whole tiles of the tensor cores.
+DK_INLINE constexpr int padded(int count) { return ceil_div(count, 16) * 16; }
+
+// bf16 if `brain`, or else fp16.
+template <bool brain> struct Half {
+  unsigned short bits;
+
+  static constexpr bool is_brain = brain;
+  static DK_INLINE u32 pair(float low, float high) {
+    return brain ? round_to_bf16_pair(low, high) : round_to_fp16_pair(low, high);
+  }
+  static DK_INLINE float widen(u32 bits) {
+    return brain ? __uint_as_float(bits << 16) : widen_fp16(bits);
+  }
 };
 
 // `Real` is the type of parameters and of all arithmetic outside products, and `Operand` that of
@@ -33,12 +45,14 @@ struct Tf32 {
   static constexpr bool rounds = true, splits = false;
   static constexpr int depth = 8;
 };
-struct Bf16 {
+template <bool brain> struct Short {
   using Real = float;
-  using Operand = Half;
+  using Operand = Half<brain>;
   static constexpr bool rounds = false, splits = false;
   static constexpr int depth = 16;
 };
+using Bf16 = Short<true>;
+using Fp16 = Short<false>;
 
 template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad {
   T at[4];
@@ -51,25 +65,33 @@ template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad {
   }
 };
 
-struct alignas(8) HalfQuad {
+// values[i]. An index that is not a constant would move the array from registers to memory.
+template <class T> DK_INLINE T pick(const T (&values)[4], int i) {
+  const T a = values[0], b = values[1], c = values[2], d = values[3];
+  return i < 2 ? (i == 0 ? a : b) : (i == 2 ? c : d);
+}
+
+template <class H> struct alignas(8) HalfQuad {
   u32 pairs[2];
   DK_INLINE Quad<float> widen() const {
-    return {{__uint_as_float(pairs[0] << 16), __uint_as_float(pairs[0] & 0xFFFF0000u),
-             __uint_as_float(pairs[1] << 16), __uint_as_float(pairs[1] & 0xFFFF0000u)}};
+    return {{H::widen(pairs[0]), H::widen(pairs[0] >> 16), H::widen(pairs[1]),
+             H::widen(pairs[1] >> 16)}};
   }
 };
 
 template <class T> DK_INLINE Quad<T> load(const T *p) {
   return *reinterpret_cast<const Quad<T> *>(p);
 }
-DK_INLINE Quad<float> load(const Half *p) { return reinterpret_cast<const HalfQuad *>(p)->widen(); }
+template <bool brain> DK_INLINE Quad<float> load(const Half<brain> *p) {
+  return reinterpret_cast<const HalfQuad<Half<brain>> *>(p)->widen();
+}
 
 template <class T> DK_INLINE void store(T *p, const Quad<T> &q) {
   *reinterpret_cast<Quad<T> *>(p) = q;
 }
-template <class Real> DK_INLINE void store(Half *p, const Quad<Real> &q) {
-  *reinterpret_cast<HalfQuad *>(p) = {
-      {round_to_bf16_pair(q[0], q[1]), round_to_bf16_pair(q[2], q[3])}};
+template <bool brain, class Real> DK_INLINE void store(Half<brain> *p, const Quad<Real> &q) {
+  using H = Half<brain>;
+  *reinterpret_cast<HalfQuad<H> *>(p) = {{H::pair(q[0], q[1]), H::pair(q[2], q[3])}};
 }
 
 // Global loads that are safe before `await_previous_kernel`.
@@ -79,8 +101,8 @@ DK_INLINE Quad<float> fetch(const float *p) {
   return {
       {__uint_as_float(r[0]), __uint_as_float(r[1]), __uint_as_float(r[2]), __uint_as_float(r[3])}};
 }
-DK_INLINE Quad<float> fetch(const Half *p) {
-  HalfQuad q;
+template <bool brain> DK_INLINE Quad<float> fetch(const Half<brain> *p) {
+  HalfQuad<Half<brain>> q;
   load_fresh(q.pairs, p);
   return q.widen();
 }
@@ -90,6 +112,12 @@ DK_INLINE Quad<double> fetch(const double *p) {
   load_fresh(b, p + 2);
   return {{__hiloint2double(a[1], a[0]), __hiloint2double(a[3], a[2]), __hiloint2double(b[1], b[0]),
            __hiloint2double(b[3], b[2])}};
+}
+
+DK_INLINE double fetch_one(const double *p) {
+  u32 r[2];
+  load_fresh(r, p);
+  return __hiloint2double(r[1], r[0]);
 }
 
 // Rounds what will feed a product once, here, rather than each time that a warp reads it.

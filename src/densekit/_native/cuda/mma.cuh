@@ -61,8 +61,10 @@ DK_INLINE void multiply_add(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2])
       c[i] += part[i];
   } else if constexpr (Precision::depth == 8) {
     mma_tf32(c, a, b);
-  } else {
+  } else if constexpr (Precision::Operand::is_brain) {
     mma_bf16(c, a, b);
+  } else {
+    mma_fp16(c, a, b);
   }
 }
 

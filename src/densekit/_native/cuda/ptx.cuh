@@ -30,6 +30,14 @@ DK_INLINE void load_fresh(u32 (&r)[4], const void *global) {
                : "l"(global));
 }
 
+DK_INLINE float look_up(u64 texture, float place) {
+  float r[4];
+  asm("tex.1d.v4.f32.f32 {%0,%1,%2,%3}, [%4, {%5}];"
+      : "=f"(r[0]), "=f"(r[1]), "=f"(r[2]), "=f"(r[3])
+      : "l"(texture), "f"(place));
+  return r[0];
+}
+
 // What follows needs sm_80. Templates that name it are instantiated only there.
 
 DK_INLINE void copy_async_16(void *shared, const void *global) {
@@ -68,6 +76,7 @@ DK_LDMATRIX(load_matrices_transposed, ".trans")
   }
 DK_MMA(mma_tf32, "m16n8k8", "tf32")
 DK_MMA(mma_bf16, "m16n8k16", "bf16")
+DK_MMA(mma_fp16, "m16n8k16", "f16")
 
 // The tensor cores would truncate, which biases every product toward zero.
 DK_INLINE u32 round_to_tf32(float value) {
@@ -84,6 +93,17 @@ DK_INLINE u32 round_to_bf16_pair(float low, float high) {
   u32 bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
+}
+
+DK_INLINE u32 round_to_fp16_pair(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+DK_INLINE float widen_fp16(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
 }
 
 } // namespace dk

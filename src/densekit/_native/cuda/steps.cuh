@@ -25,8 +25,16 @@ template <class Plan, class C> struct Begin {
     weight = block_sum(weight);
     const Settings &settings = task.settings;
     if (threadIdx.x == 0)
-      frame.step() = {task.rates<Real>(index, weight), Real(settings.max_norm),
-                      Real(settings.label_smoothing), index, start};
+      frame.step() = {task.rates<Real>(index, weight),
+                      Real(settings.max_norm),
+                      Real(settings.label_smoothing),
+                      index,
+                      start,
+                      rows,
+                      Real(weight),
+                      task.penalties<Real>(),
+                      Draws::make(settings.seed, task.steps_done + index, 0),
+                      task.texture};
     for (int site = threadIdx.x; site < Plan::sites; site += threads)
       frame.dropout(site) =
           Dropout<Real>::make(task.dropout[site], settings.seed, task.steps_done + index, site);
@@ -47,7 +55,7 @@ template <class Plan, class C> struct End {
   static DK_INLINE void run(const Frame<Plan> &graph, int block) {
     await_previous_kernel();
     const Frame<Plan> frame = graph.later(block);
-    const double loss = total(frame.row_losses(), Plan::rows);
+    const double loss = total(frame.row_losses(), Plan::loss_rows);
     const double squares = total(frame.squares(), Plan::square_parts);
     if (threadIdx.x == 0 && frame.task().losses)
       frame.task().report(frame.step().index, loss, squares, frame.step().rates.per_weight);

@@ -26,19 +26,29 @@ DK_INLINE Words philox(u32 a, u32 b, u32 c, u32 d, u64 key) {
   return {{a, b, c, d}};
 }
 
-// One place where units are dropped, in one step.
-template <class T> struct Dropout {
+// One place where random numbers are drawn, in one step.
+struct Draws {
   u64 seed;
   u32 step, site; // the step's upper bits share a word with the site
+
+  static DK_INLINE Draws make(u64 seed, i64 step, int site) {
+    return {seed, u32(step), u32(step >> 32 << 16) | u32(site)};
+  }
+  // The draws for columns 4 * quad to 4 * quad + 3 of a row of the batch.
+  DK_INLINE Words draws(int row, int quad) const { return philox(quad, row, step, site, seed); }
+};
+
+template <class T> DK_INLINE T uniform(u32 word) {
+  return (T(int(word >> 9)) + T(0.5)) * T(1.0 / (1 << 23));
+}
+
+template <class T> struct Dropout : Draws {
   u32 threshold;
   T kept;
 
   static DK_INLINE Dropout make(double rate, u64 seed, i64 step, int site) {
-    return {seed, u32(step), u32(step >> 32 << 16) | u32(site), u32(rate * 4294967296.0),
-            T(1 / (1 - rate))};
+    return {Draws::make(seed, step, site), u32(rate * 4294967296.0), T(1 / (1 - rate))};
   }
-  // The draws for columns 4 * quad to 4 * quad + 3 of a row of the batch.
-  DK_INLINE Words draws(int row, int quad) const { return philox(quad, row, step, site, seed); }
   DK_INLINE T factor(u32 draw) const { return draw < threshold ? T(0) : kept; }
 };
 

@@ -1,7 +1,7 @@
 // What the host hands a native engine: the data, the row order and a model's settings.
 // _engines/records.py packs these structs; every field is eight bytes wide.
 #pragma once
-#include "math/optimizers.h"
+#include "math/gibbs.h"
 #include "math/random.h"
 
 namespace dk {
@@ -56,6 +56,7 @@ struct Order {
 struct Settings {
   u64 seed;
   double alpha, max_norm, label_smoothing, beta_1, beta_2, epsilon;
+  double l1, sparsity_target, sparsity_cost;
 };
 
 // A stretch of consecutive batches of one model.
@@ -70,6 +71,7 @@ struct Task {
   const double *schedule; // for each step: its size and its decay; null if nothing is updated
   double *losses;         // for each step: the mean loss and the L2 penalty, or else the loss's sum
   void *output;           // for each row: the plan's output
+  u64 texture;            // on a GPU, the sigmoid's table, if the plan looks it up
 
   DK_INLINE i64 start(i64 step) const { return (first + step) * batch; }
   DK_INLINE int rows(i64 step) const { return int(smaller(batch, order.count - start(step))); }
@@ -84,6 +86,10 @@ struct Task {
     }
     return {T(size),         T(decay),    T(s.alpha),      T(per_weight), T(s.beta_1),
             T(1 - s.beta_1), T(s.beta_2), T(1 - s.beta_2), T(s.epsilon)};
+  }
+
+  template <class T> DK_INLINE Penalties<T> penalties() const {
+    return {T(settings.l1), T(settings.sparsity_target), T(settings.sparsity_cost)};
   }
 
   DK_INLINE void report(i64 step, double loss, double squares, double per_weight) const {

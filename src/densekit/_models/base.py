@@ -1,0 +1,100 @@
+"""What every model has: arguments, an engine that it keeps, and a state that can be stored."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from densekit._engines import select
+from densekit._models.devices import EngineKeeper, portable_choice
+
+
+class Interrupted(UserWarning):
+    """Ctrl-C ended a fit, and the model holds the weights that it had reached."""
+
+
+class Model(BaseEstimator, ABC):
+    device: str
+    precision: str
+
+    #: The fitted state that a model file holds: each attribute, by its name there.
+    _stored: ClassVar[dict[str, str]]
+    #: Those of the names that are lists of other models.
+    _parts: ClassVar[tuple[str, ...]] = ()
+
+    def _keep_arguments(self, given: dict[str, Any]) -> None:
+        for name, value in given.items():
+            if name != "self":
+                setattr(self, name, value)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    @abstractmethod
+    def __sklearn_is_fitted__(self) -> bool: ...
+
+    @abstractmethod
+    def _check_consistent(self) -> None:
+        """Raises `ValueError` unless the fitted attributes describe one model."""
+
+    @abstractmethod
+    def _describe(self) -> list[str]:
+        """Lines for `densekit info`."""
+
+    def _check_fitted(self) -> None:
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+
+    def _forget(self, *kept: str) -> None:
+        """Drops what an earlier fit left."""
+        for name in {*self._stored.values(), "_notes"}.difference(kept):
+            self.__dict__.pop(name, None)
+
+    @contextmanager
+    def _unchanged_on_failure(self) -> Iterator[None]:
+        before = dict(vars(self))
+        try:
+            yield
+        except BaseException:
+            self.__dict__.clear()
+            self.__dict__.update(before)
+            raise
+
+    @property
+    def _keeper(self) -> EngineKeeper:
+        state = self.__dict__
+        return state.get("_engines") or state.setdefault("_engines", EngineKeeper())
+
+    def close(self) -> None:
+        """Free the model's GPU memory now, rather than when the model is dropped.
+
+        `fit` frees its own when it ends, but other methods keep theirs for the next call. The model
+        can still be used.
+        """
+        self._keeper.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return {name: value for name, value in state.items() if name not in ("_shown", "_engines")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.__sklearn_is_fitted__():
+            self._revive()
+
+    def _revive(self) -> None:
+        """Readies a fitted model that has just been unpickled or loaded."""
+        self._engines = EngineKeeper()
+        self.device, self.precision = portable_choice(self.device, self.precision)
+
+    def _move(self, device: str) -> None:
+        """Sets the device. What only a GPU has does not follow the model to the CPU."""
+        self.device = device
+        if device in ("cpu", "reference") and self.precision in select.GPU_PRECISIONS:
+            self.precision = "auto"

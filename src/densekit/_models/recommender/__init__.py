@@ -1,0 +1,1 @@
+"""Recommendation by a Boltzmann machine."""
