@@ -33,6 +33,12 @@ def test_command_line_examples(tmp_path):
     assert (tmp_path / "predictions.csv").exists()
 
 
+def test_rbm_command_examples(tmp_path):
+    for line in blocks(ROOT / "docs/command-line.md", "sh")[1].splitlines():
+        python("-m", *shlex.split(line), folder=tmp_path)
+    assert (tmp_path / "samples.png").exists()
+
+
 def test_the_dropout_example_learns_in_one_epoch(data_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("DENSEKIT_DATA", str(data_folder.resolve()))
     printed = python(ROOT / "examples/mnist_dropout.py", "--epochs", "1", folder=tmp_path)
