@@ -51,22 +51,24 @@ def _timed(model: Any, *data: Any) -> str:
     return f"fit in {time.perf_counter() - start:.1f} s on {model.engine_}"
 
 
-def likelihood(device: str, **changes: Any) -> str:
+def likelihood(device: str, temperatures: int = 100_000, **changes: Any) -> str:
     """MNIST's test images, with each pixel drawn as 0 or 1."""
     mnist = dk.load_dataset("mnist")
     test = 255 * (np.random.default_rng(0).random(mnist.X_test.shape) < mnist.X_test / 255)
     rbm = dk.RBM(**{"random_state": 0} | LIKELIHOOD | changes, device=device)
     parts = [_timed(rbm, mnist.X_train)]
     for method in ("ais", "reverse-ais"):
-        log_z = rbm.log_partition(method, X=test, n_chains=512, n_temperatures=100_000)
+        log_z = rbm.log_partition(method, X=test, n_chains=512, n_temperatures=temperatures)
         parts.append(f"{method} {rbm.log_likelihood(test, log_z).mean():.2f} ± {log_z.stderr:.2f}")
     return "; ".join(parts)
 
 
 def options(device: str) -> str:
-    """The same, in half the epochs, with each option of the sampler."""
+    """The same, in a quarter of the epochs, with each option of the sampler."""
     chosen = [{}, {"rng": "taus-clcg4"}, {"sigmoid": "texture"}, {"precision": "float64"}]
-    return "".join(f"\n  {c or 'default'}: {likelihood(device, n_iter=100, **c)}" for c in chosen)
+    return "".join(
+        f"\n  {c or 'default'}: {likelihood(device, 20_000, n_iter=50, **c)}" for c in chosen
+    )
 
 
 def dbn(device: str) -> str:

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 from densekit._engines import select
-from densekit._engines.cpu import builds, lowering
+from densekit._engines.cpu import builds, gibbs, lowering
 from densekit._engines.cpu import engine as cpu_engine
 from densekit._engines.cpu.engine import NativeEngine
 from densekit._engines.cuda import schedule, tuning
@@ -79,6 +79,7 @@ def _native_build(request, monkeypatch, build, route="tiles"):
         pytest.skip(f"this CPU has no {build}")
     monkeypatch.setitem(lowering.BLAS_FROM, build, 1 if route == "blas" else 10**9)
     monkeypatch.setattr(cpu_engine, "threads_for", lambda *_: 5 if route == "threads" else 1)
-    lowering.lower.cache_clear()
-    request.addfinalizer(lowering.lower.cache_clear)
+    for lower in (lowering.lower, gibbs.lower):
+        lower.cache_clear()
+        request.addfinalizer(lower.cache_clear)
     return build

@@ -69,13 +69,14 @@ def test_insertions_and_unknown_letters_are_reported(read):
         (CLEAN + ">d\n", r"record 4 \('d', line 7\) has 0 sites"),
         (">a\nAC\n>b\nACG\n", "record 2"),
         (">a\nacgt\n>b\nacg\n>c\nacgt", "record 2 .* has 3 sites"),
+        (">a\nACgt\n>b\nACg\n>c\nACgt", "record 2 .* has 3 sites"),
         (">a\n>b\n", "record 1 .* has 0 sites"),
         (CLEAN.replace("LW", "L7"), "record 3 .* has '7'"),
         ("MKV\n" + CLEAN, "line 1 comes before any > header"),
         ("", "holds no sequence"),
         (gzip.compress(CLEAN.encode())[:-9], "truncated"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_file_names_its_first_bad_record(read, content, message):
     with pytest.raises(ValueError, match=message):

@@ -19,6 +19,11 @@ def test_the_mean_is_the_slope_of_the_log_partition_and_the_average_draw(name):
     np.testing.assert_allclose(drawn.mean(axis=0), unit.mean(z), rtol=2e-4, atol=2e-4)
 
 
+def test_a_rectified_mean_far_below_zero():
+    z = np.array([-99.999, -100.001, -1e5], np.float32)
+    np.testing.assert_allclose(UNITS["rectified"].mean(z), [0.009998, 0.009998, 1e-5], rtol=3e-3)
+
+
 def test_rectified_draws_are_a_truncated_normal_s_quantiles():
     drawn = UNITS["rectified"].draw(Z + 0 * EVENLY[::500], EVENLY[::500])
     np.testing.assert_allclose(drawn, stats.truncnorm(-Z, np.inf, Z).isf(EVENLY[::500]), 1e-7)

@@ -25,6 +25,14 @@ def test_each_layer_learns_from_the_one_below_and_samples_look_like_the_data(dev
 
 
 @pytest.mark.parametrize(
+    ("visible", "data"), [("bernoulli", X > 8), ("poisson", X), ("gaussian", X)]
+)
+def test_the_defaults_learn_a_small_set(visible, data):
+    dbn = dk.DBN((64, 32), visible=visible, random_state=0).fit(data.astype(np.float32))
+    assert -dbn.score(data) < 0.85 * data.var(axis=0).mean()
+
+
+@pytest.mark.parametrize(
     ("scaling", "data", "visible"),
     [
         ("max", X, "bernoulli"),
@@ -37,7 +45,9 @@ def test_each_layer_learns_from_the_one_below_and_samples_look_like_the_data(dev
 def test_fine_tuning_starts_from_the_rbms(monkeypatch, scaling, data, visible):
     layers, train = [], tuned.train_layers
     monkeypatch.setattr(tuned, "train_layers", lambda *a: layers.extend(train(*a)) or layers)
-    model = dk.DBNClassifier((12, 7), scaling=scaling, max_iter=1, learning_rate_init=1e-14)
+    model = dk.DBNClassifier(
+        (12, 7), scaling=scaling, pretrain_iter=3, max_iter=1, learning_rate_init=1e-14
+    )
     model.fit(data, y)
     assert layers[0].visible == visible
     wanted = expit(

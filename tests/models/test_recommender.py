@@ -33,8 +33,15 @@ def test_text_a_frame_and_a_sparse_matrix_give_one_model(capsys):
     frame = pd.DataFrame({"user": [f"u{user:02}" for user in USERS], "item": ITEMS})
     named = recommender(n_iter=2).fit(frame[::-1], pd.Series(RATINGS[::-1]))
     np.testing.assert_array_equal(named.predict(frame), wanted)
-    matrix = recommender(n_iter=2).fit(sparse.csc_array((RATINGS, (USERS, ITEMS))))
+    np.testing.assert_array_equal(named.predict(frame[["item", "user"]]), wanted)
+    matrix = recommender(n_iter=2).fit(sparse.csc_array((RATINGS, (USERS, ITEMS))).tobsr((2, 2)))
     np.testing.assert_array_equal(matrix.predict(PAIRS.astype(float)), wanted)
+
+
+def test_identifiers_too_large_for_a_float_stay_apart():
+    model = recommender(n_iter=0).fit([(2**63 + 5, 1), (2**63 + 6, 2), (3, 1)], [1, 2, 3])
+    assert model.recommend(2**63 + 6).tolist() == [1]
+    assert model.recommend(3).tolist() == [2]
 
 
 def test_unknown_users_and_items_and_repeated_pairs():
@@ -56,6 +63,8 @@ def test_unknown_users_and_items_and_repeated_pairs():
         (lambda m: m.fit([["a", 1], [None, 2]], [1, 2]), "row 1 has None"),
         (lambda m: m.fit([[1, 1], [2, np.nan]], [1, 2]), "item in row 1 is missing"),
         (lambda m: m.predict([["3", 1]]), "'3' is not of the kind"),
+        (lambda m: m.recommend([1, 2]), "takes one user"),
+        (lambda m: m.recommend(None), "row 0 has None"),
         (lambda m: m.recommend(999), "999 was not in the training data"),
     ],
 )

@@ -82,7 +82,8 @@ def _aligned(records: list[_Record], path: Path) -> list[str]:
     rows = [record.letters.removesuffix("*") for record in records]
     lengths = np.array([len(row) for row in rows])
     odd = lengths != _most_common(lengths)
-    if odd.any():
+    # Lower case can also mean a masked residue. In A3M, the first record has none.
+    if odd.any() and (".a3m" in path.suffixes or not _INSERTED.search(rows[0])):
         matched = [_INSERTED.sub("", row) for row in rows]
         others = np.array([len(row) for row in matched])
         if _most_common(others) and (others != _most_common(others)).sum() < odd.sum():

@@ -145,7 +145,10 @@ class Rectified(Unit):
     """A Gaussian of variance 1, cut off below zero."""
 
     def mean(self, z: Array) -> Array:
-        return z + np.exp(-self.log_partition(z))
+        # Far below zero the two terms cancel, so a series takes their place.
+        far = np.minimum(z, -100)
+        series = ((2 - 10 / far**2) / far**2 - 1) / far
+        return np.where(z < -100, series, z + np.exp(-self.log_partition(z)))
 
     def draw(self, z: Array, uniform: Array) -> Array:
         below = special.ndtri_exp(np.log(uniform) + special.log_ndtr(z.astype(np.float64)))

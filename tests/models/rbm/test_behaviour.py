@@ -102,7 +102,7 @@ def test_a_grid_search_needs_no_scoring(kind):
         ({"visible": "spin", "hidden": "gaussian", "learning_rate": 0.02}, 2 * BITS - 1),
         ({"visible": "gaussian", "hidden": "spin", "learning_rate": 0.02, "sigma": 0.7}, DIGITS),
         ({"visible": "softmax", "schedule": "cosine"}, DIGITS // 6),
-        ({"visible": "poisson", "learning_rate": 0.005}, DIGITS),
+        ({"visible": "poisson", "learning_rate": 0.05}, DIGITS),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if isinstance(value, dict) else "",
 )
@@ -171,6 +171,7 @@ def test_assigned_weights_and_column_names_take_effect(device):
         ({"sparsity_target": 1.5}, X, "between 0 and 1"),
         ({"sigmoid": "texture", "device": "cpu"}, X, "runs only on a GPU"),
         ({"hidden": "gaussian", "learning_rate": 1e300}, X, "diverged.*Lower learning_rate"),
+        ({"hidden": "gaussian", "learning_rate": 1}, BITS.astype(float), "diverged"),
     ],
 )
 def test_a_refused_fit_names_its_cause_and_changes_nothing(arguments, data, message):
@@ -188,13 +189,46 @@ def test_methods_refuse_what_they_cannot_do(no_gpu):
         (lambda: rbm.log_likelihood(BITS, "guess"), "method must be one of"),
         (lambda: rbm.sample(0), "n_samples must be a whole number"),
         (lambda: rbm.inverse_transform(BITS), "64 columns, but the model has 40"),
-        (lambda: rbm.set_params(n_components=3).partial_fit(BITS), "has 40 hidden units"),
+        (
+            lambda: rbm.set_params(scaling="max").partial_fit(BITS),
+            "scaling or n_states has changed",
+        ),
+        (
+            lambda: rbm.set_params(scaling=None, n_components=3).partial_fit(BITS),
+            "has 40 hidden units",
+        ),
         (lambda: rbm.set_params(visible="spin").transform(BITS), "Fit it again"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
     with pytest.raises(dk.DeviceError, match="texture.*needs an NVIDIA GPU"):
         dk.RBM(sigmoid="texture").fit(X)
+
+
+@pytest.mark.parametrize("mean", [10, 300])
+def test_counts_of_any_size_train_at_the_default_rate(mean):
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(mean * np.exp(0.3 * rng.normal(size=(500, 1)) * rng.normal(size=20)))
+    rbm = dk.RBM(16, visible="poisson", random_state=0)
+    before, after = (
+        rbm.set_params(n_iter=n).fit(counts).reconstruction_error(counts) for n in (0, 50)
+    )
+    assert after < 0.7 * before
+
+
+def test_the_ends_of_the_data_s_range():
+    states = np.array([[0], [255]], np.uint8)
+    assert dk.RBM(2, visible="softmax", n_iter=1).fit(states).n_states_ == 256
+    faint = dk.RBM(2, visible="gaussian", n_iter=1).fit(DIGITS * 1e-3)
+    assert np.abs(faint.sample(50, 2)[:, 0]).max() < 1e-3
+    with pytest.warns(UserWarning, match="X runs from 0 to 16"):
+        dk.RBM(2, n_iter=1).fit(BITS).log_likelihood(DIGITS)
+
+
+@pytest.mark.gpu
+def test_large_counts_are_not_rounded_on_a_gpu():
+    rbm = dk.RBM(2, visible="poisson", n_iter=0, device="cuda").fit(np.full((9, 3), 5000))
+    assert (rbm.sample(200, 2) % 2).mean() == pytest.approx(0.5, abs=0.1)
 
 
 def test_too_few_temperatures_bring_a_warning():

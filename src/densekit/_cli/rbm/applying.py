@@ -18,8 +18,10 @@ from densekit._io.files import check_writable, replacing
 from densekit._models.dbn.stack import DBN
 from densekit._models.persistence import load
 from densekit._models.rbm.bernoulli import BernoulliRBM
+from densekit._models.rbm.cautions import about_data
 from densekit._models.rbm.estimator import RBM
 from densekit._models.rbm.partition import METHODS
+from densekit._models.scaling import Summary
 from densekit._typing import Array
 
 
@@ -106,12 +108,11 @@ def _scored_rows(model: RBM, source: str, seed: int) -> tuple[Array, list[str] |
         raise ValueError(f"{source} holds sequences, but the model was not trained on such.")
     X = rows.X if rows.test is None else rows.test
     X = matching(X, rows.columns, coding.units.count, notes.get("columns"), source)
+    if not coding.has_states:
+        for problem in about_data(coding.units.kind, *Summary.of(X, None).range(coding.dataset(X))):
+            raise ValueError(f"{source} does not suit the model. {problem}")
     if coding.units.kind == "bernoulli":
         chances = coding.encode(X)
-        if chances.min() < 0 or chances.max() > 1 + 1e-6:
-            raise ValueError(
-                f"{source} runs from {X.min():g} to {X.max():g}, beyond the model's own range."
-            )
         if not np.isclose(chances, chances.round()).all():
             reading.say(
                 "Values between off and on are drawn as one or the other, by their chances."
@@ -127,6 +128,7 @@ def score(
     options: dict[str, Any],
     output: Path | None,
     *,
+    units: int | None,
     device: str | None,
     as_json: bool,
 ) -> None:
@@ -138,7 +140,7 @@ def score(
     X, names = _scored_rows(model, source, options["random_state"])
     start = time.perf_counter()
     if method == "pseudo":
-        name, scores, extra, detail = "pseudo_likelihood", model.score_samples(X), {}, ""
+        name, scores, extra, detail = "pseudo_likelihood", model.pseudo_likelihood(X, units), {}, ""
         engine = model._keeper.last_used
     else:
         model.free_energy(X[:1])  # a fault in the data should not wait for the chains

@@ -138,6 +138,9 @@ def score(
     ] = "auto",
     chains: Annotated[int, option("Chains of AIS.", min=2)] = 256,
     temperatures: Annotated[int, option("Temperatures of AIS.", min=2)] = 10_000,
+    units: Annotated[
+        int | None, option("Estimate the pseudo-likelihood from so many features.", min=1)
+    ] = None,
     output: Annotated[
         Path | None, option("A CSV file for each row's score.", "--output", "-o")
     ] = None,
@@ -149,4 +152,6 @@ def score(
     from densekit._cli.rbm import applying
 
     options = {"n_chains": chains, "n_temperatures": temperatures, "random_state": seed}
-    applying.score(model, data, method, options, output, device=device, as_json=as_json)
+    applying.score(
+        model, data, method, options, output, units=units, device=device, as_json=as_json
+    )

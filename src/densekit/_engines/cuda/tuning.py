@@ -4,6 +4,7 @@ Times are rough estimates in nanoseconds, fitted to an H100. They only rank choi
 timed at run time: the same device always runs the same kernels, and so gives the same bits.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -201,7 +202,8 @@ def slab_rows(rows: int) -> int | None:
 def softmax_span(units: int, levels: int, target: Target) -> tuple[int, int]:
     """How many softmax units a block takes at a time, and the shared memory for twice that."""
     unit_bytes = 2 * levels * target.real_bytes
-    span = min(THREADS, padded(units), max(GRAIN, (32 << 10) // unit_bytes // GRAIN * GRAIN))
+    least = GRAIN // math.gcd(levels, GRAIN)  # so that a span ends on a tile's edge
+    span = min(THREADS, padded(units), max(least, (32 << 10) // unit_bytes // least * least))
     return span, span * unit_bytes
 
 

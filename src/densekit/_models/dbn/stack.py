@@ -9,9 +9,11 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.utils import Tags, check_random_state
 
+from densekit._math.units import UNITS
 from densekit._models import inputs, limits
 from densekit._models.base import Model
 from densekit._models.rbm import arguments, chains
+from densekit._models.rbm.coding import dense
 from densekit._models.rbm.estimator import RBM, Seed
 from densekit._models.rbm.fitted import Fitted
 from densekit._plan.inputs import Dataset
@@ -20,9 +22,17 @@ from densekit._typing import Array
 #: The arguments that describe the data, and so apply only to the lowest layer.
 _LOWEST_ONLY = {"visible": "bernoulli", "scaling": None, "n_states": None, "binarize": False}
 _PASSED_ON = (
-    *("method", "k", "centered", "n_iter", "batch_size", "learning_rate", "schedule", "momentum"),
+    *("method", "k", "centered", "batch_size", "schedule", "momentum"),
     *("l2", *_LOWEST_ONLY),
 )
+
+
+def epochs_for(asked: int | None, rows: int, batch: int) -> int:
+    return int(np.clip(5000 // -(-rows // batch), 10, 300)) if asked is None else asked
+
+
+def lowest_rate(rate: float, visible: str) -> float:
+    return rate if UNITS[visible].states else rate / 10
 
 
 def train_layers(
@@ -53,7 +63,11 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     hidden_layer_sizes : array-like of int, default=(256, 256)
     visible, scaling, n_states, binarize
         As for `RBM`. They describe the data, and so apply to the lowest layer.
-    method, k, centered, n_iter, batch_size, learning_rate, schedule, momentum, l2
+    n_iter : int or None, default=None
+        Epochs for each layer. By default 10, or up to 300 to give a small set 5000 steps.
+    learning_rate : float or None, default=None
+        By default 0.1, and a tenth of that for Gaussian or Poisson visible units.
+    method, k, centered, batch_size, schedule, momentum, l2
         As for `RBM`, for every layer.
     verbose, random_state, device, precision
         As for `RBM`.
@@ -77,6 +91,8 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     __module__ = "densekit"  # pickles name it, and must outlive this file's path
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "hidden_layer_sizes": ["array-like", limits.COUNT],
+        "n_iter": [limits.WHOLE, None],
+        "learning_rate": [limits.POSITIVE, None],
         **arguments.constraints(*_PASSED_ON),
     }
     _stored: ClassVar[dict[str, str]] = {
@@ -92,9 +108,9 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         method: str = "pcd",
         k: int = 1,
         centered: bool = True,
-        n_iter: int = 10,
+        n_iter: int | None = None,
         batch_size: int = 100,
-        learning_rate: float = 0.05,
+        learning_rate: float | None = None,
         schedule: str = "linear",
         momentum: float = 0.0,
         l2: float = 0.0,
@@ -129,9 +145,12 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
             self._forget()
             X = inputs.check_features(self, X, reset=True)
             lowest = RBM(**{name: getattr(self, name) for name in (*_PASSED_ON, *limits.COMMON)})
+            rate = self.learning_rate or 0.1
+            lowest.n_iter = epochs_for(self.n_iter, X.shape[0], self.batch_size)
+            lowest.learning_rate = self.learning_rate or lowest_rate(rate, self.visible)
             random = check_random_state(self.random_state)
             self.rbms_: list[RBM] = list(
-                train_layers(lowest, widths, X, sample_weight, random, self.learning_rate)
+                train_layers(lowest, widths, X, sample_weight, random, rate)
             )
             self.engine_ = self.rbms_[0].engine_
         return self
@@ -155,6 +174,12 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def reconstruct(self, X: Any) -> Any:
         """`inverse_transform` of `transform`, in the data's units."""
         return self.inverse_transform(self.transform(X))
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """Minus the error of `reconstruct`, measured as in `RBM.reconstruction_error`."""
+        coding, given = self._layers()[0].coding, dense(inputs.check_features(self, X, reset=False))
+        back = inputs.to_host(self.reconstruct(X), "The reconstruction")
+        return -coding.total_error(back, given) / given.size
 
     def sample(
         self,

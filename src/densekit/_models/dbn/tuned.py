@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from densekit._models import limits
-from densekit._models.dbn.stack import train_layers
+from densekit._models.dbn.stack import epochs_for, lowest_rate, train_layers
 from densekit._models.mlp.classifier import MLPClassifier
 from densekit._models.mlp.examples import Examples
 from densekit._models.mlp.regressor import MLPRegressor
@@ -15,7 +15,7 @@ from densekit._models.rbm.estimator import RBM, Seed
 from densekit._models.scaling import Summary
 
 _CONSTRAINTS: dict[str, list[Any]] = {
-    "pretrain_iter": [limits.WHOLE],
+    "pretrain_iter": [limits.WHOLE, None],
     **{
         f"pretrain_{name}": arguments.CONSTRAINTS[name]
         for name in ("learning_rate", "batch_size", "method", "k")
@@ -30,8 +30,8 @@ _PARAMETERS = """
     Parameters
     ----------
     hidden_layer_sizes : array-like of int, default=(256, 256)
-    pretrain_iter : int, default=10
-        Epochs for each RBM.
+    pretrain_iter : int or None, default=None
+        Epochs for each RBM. By default 10, or up to 300 to give a small set 5000 steps.
     pretrain_learning_rate : float, default=0.1
         It falls linearly to zero. Gaussian visible units take a tenth of it.
     pretrain_batch_size, pretrain_method, pretrain_k : default=100, "cd", 1
@@ -52,19 +52,20 @@ class _Pretrained:
         self: Any, weights: Weights, examples: Examples, random: np.random.RandomState
     ) -> None:
         data, rate = examples.training, self.pretrain_learning_rate
-        if not self.pretrain_iter or len(weights.widths) == 2:
+        if self.pretrain_iter == 0 or len(weights.widths) == 2:
             return
         X, row_weights = examples.unlabelled()
         low, high = Summary.of(X, None).range(data)
         bernoulli = low >= 0 and high <= 1 + 1e-6 and self.scaling != "standard"
+        visible = "bernoulli" if bernoulli else "gaussian"
         lowest = RBM(
-            visible="bernoulli" if bernoulli else "gaussian",
+            visible=visible,
             scaling=self.scaling if bernoulli else None,
             method=self.pretrain_method,
             k=self.pretrain_k,
-            n_iter=self.pretrain_iter,
+            n_iter=epochs_for(self.pretrain_iter, X.shape[0], self.pretrain_batch_size),
             batch_size=self.pretrain_batch_size,
-            learning_rate=rate if bernoulli else rate / 10,
+            learning_rate=lowest_rate(rate, visible),
             schedule="linear",
             **{name: getattr(self, name) for name in ("verbose", "device", "precision")},
         )
@@ -93,7 +94,7 @@ class DBNClassifier(_Pretrained, MLPClassifier):
         self,
         hidden_layer_sizes: Any = (256, 256),
         *,
-        pretrain_iter: int = 10,
+        pretrain_iter: int | None = None,
         pretrain_learning_rate: float = 0.1,
         pretrain_batch_size: int = 100,
         pretrain_method: str = "cd",
@@ -136,7 +137,7 @@ class DBNRegressor(_Pretrained, MLPRegressor):
         self,
         hidden_layer_sizes: Any = (256, 256),
         *,
-        pretrain_iter: int = 10,
+        pretrain_iter: int | None = None,
         pretrain_learning_rate: float = 0.1,
         pretrain_batch_size: int = 100,
         pretrain_method: str = "cd",

@@ -86,8 +86,9 @@ def one_class_warning(model: "BaseMLP", data: Dataset) -> Warning | None:
         means = engine.forward(plan, replace(data, y=None, weights=None), Order(len(rows), rows))
     if len(np.unique(means[:, 0] > 0.5 if binary else means.argmax(axis=1))) > 1:
         return None
+    relu = 'activation="relu" or ' * ("activation" in model.get_params())
     return ConvergenceWarning(
         f"The model predicts one class for all {len(rows)} training rows that were tried. "
-        'Scale the features, try activation="relu" or another learning_rate_init, or train for '
+        f"Scale the features, try {relu}another learning_rate_init, or train for "
         "longer by raising max_iter and n_iter_no_change."
     )

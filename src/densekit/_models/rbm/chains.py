@@ -57,7 +57,9 @@ def sample(
     """The visible columns and the hidden states of chains, after `steps` sweeps from `start`."""
     visible, hidden = (np.empty((count, n), fitted.parameters.dtype) for n in fitted.machine.widths)
     within_one = start is None or np.abs(start).max() <= 1
-    with fitted.engine(fitted.flops(2 * count * steps), within_one=bool(within_one)) as engine:
+    with fitted.engine(
+        fitted.flops(2 * count * steps), within_one=bool(within_one), faithful=True
+    ) as engine:
         for rows in groups(fitted, count):
             first = _from_base(fitted, len(visible[rows]), random) if start is None else start[rows]
             engine.write(fitted.state(**{gibbs.VISIBLE: first.copy()}))
@@ -73,7 +75,7 @@ def impute(
 ) -> Array:
     """For the NaNs among these columns, a draw or their means over the later half of the steps."""
     result, settling = np.empty_like(known), steps // 2
-    with fitted.engine(fitted.flops(2 * len(known) * steps)) as engine:
+    with fitted.engine(fitted.flops(2 * len(known) * steps), faithful=True) as engine:
         for rows in groups(fitted, len(known)):
             given, seed = known[rows], draw_key(random)
             first = np.where(np.isnan(given), _from_base(fitted, len(given), random), given)

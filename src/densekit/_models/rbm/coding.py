@@ -90,3 +90,8 @@ class Coding:
         if self.scale is None:
             return columns
         return (columns * self.scale + self.mean).astype(columns.dtype, copy=False)
+
+    def total_error(self, decoded: Array, X: Array) -> float:
+        """The sum of squared errors or, for softmax units, the number of wrong states."""
+        apart = decoded != X if self.has_states else np.square(decoded - X)
+        return float(apart.sum(dtype=np.float64))

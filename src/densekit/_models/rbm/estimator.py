@@ -1,5 +1,6 @@
 """`RBM`."""
 
+import warnings
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -58,9 +59,10 @@ class RBM(BaseRBM):
     centered : bool, default=True
         Whether to use the centred gradient, which takes each unit about its mean.
     n_iter : int, default=10
-        The number of epochs.
+        The number of epochs. An RBM needs some thousands of steps, so small sets need many.
     batch_size : int, default=100
     learning_rate : float, default=0.01
+        With Poisson units it is divided by the largest mean count of a feature.
     schedule : {"constant", "linear", "cosine"}, default="constant"
         How the rate falls to zero over a `fit`. In `partial_fit` it is constant.
     momentum : float, default=0.0
@@ -255,7 +257,7 @@ class RBM(BaseRBM):
 
     def free_energy(self, X: Any) -> Any:
         """Each row's free energy F. Its probability, or density, is exp(-F) / Z."""
-        fitted, X = self._given(X)
+        fitted, X = self._states(X)
         return inputs.beside_given(_free_energy(fitted, X), X)
 
     def log_partition(
@@ -302,7 +304,7 @@ class RBM(BaseRBM):
         `log_partition` is a result of the method of that name, or else the method to find it by.
         Finding it takes long, so pass a result when scoring several sets.
         """
-        fitted, checked = self._given(X)
+        fitted, checked = self._states(X)
         energies = _free_energy(fitted, checked)
         if not isinstance(log_partition, LogPartition | Real):
             log_partition = self.log_partition(str(log_partition), X=X)
@@ -314,7 +316,7 @@ class RBM(BaseRBM):
         It needs no Z. With `n_units`, it is estimated from that many features, which the row's own
         values choose.
         """
-        fitted, X = self._given(X)
+        fitted, X = self._states(X)
         most = None if n_units is None else check_count(n_units, "n_units")
         return inputs.beside_given(pseudo_likelihood(fitted, X, most), X)
 
@@ -326,6 +328,25 @@ class RBM(BaseRBM):
         """The mean of `score_samples`. Higher is better."""
         scores = pseudo_likelihood(*self._given(X), _SCORED_UNITS)
         return float(np.average(scores, weights=inputs.check_weights(sample_weight, len(scores))))
+
+    def _states(self, X: Any) -> tuple[Fitted, Any]:
+        """Like `_given`, for rows whose probability is wanted, which must be states."""
+        fitted, X = self._given(X)
+        if not fitted.coding.has_states:
+            ends = Summary.of(X, None).range(fitted.coding.dataset(X))
+            for warning in cautions.about_data(self.visible, *ends):
+                warnings.warn(warning, stacklevel=3)
+        return fitted, X
+
+    def _resume(self, X: Any, weights: Array | None) -> tuple[Dataset, Summary]:
+        coding = self._fitted().coding
+        scaled = coding.scale is not None and self.visible != "gaussian"
+        if bool(self.scaling) != scaled or self.n_states not in (None, coding.units.levels):
+            raise ValueError(
+                "scaling or n_states has changed since the model was fitted. Fit it again, with "
+                "warm_start=False."
+            )
+        return super()._resume(X, weights)
 
     def _random(self, random_state: Seed) -> np.random.RandomState:
         return check_random_state(self.random_state if random_state is None else random_state)
@@ -362,12 +383,15 @@ class RBM(BaseRBM):
         units = Units(self.visible, X.shape[1])
         if self.visible == "softmax":
             X = checked_states(dense(X), self.n_states)
-            units = Units("softmax", X.shape[1], int(self.n_states or X.max() + 1))
+            units = Units("softmax", X.shape[1], int(self.n_states or int(X.max()) + 1))
         data = Coding(units).dataset(X, weights)
         summary = Summary.of(data.X, weights, spread=self.visible == "gaussian")
         coding, means = Coding(units), summary.means
         if self.visible == "gaussian":
-            coding, means = Coding(units, means, self.sigma * summary.deviations), 0 * means
+            varies = summary.lows < summary.highs  # a constant feature takes the smallest deviation
+            least = summary.deviations[varies].min() if varies.any() else 1
+            deviations = np.where(varies, summary.deviations, least)
+            coding, means = Coding(units, means, self.sigma * deviations), 0 * means
         elif self.scaling:
             largest = max(summary.highs.max(), -summary.lows.min()) or 1.0
             coding, means = Coding(units, 0 * means, np.full(len(means), largest)), means / largest

@@ -38,6 +38,11 @@ class Fitted:
         """(visible columns, hidden units)."""
         return self.machine.layers[0].weights(self.parameters)
 
+    @property
+    def is_bounded(self) -> bool:
+        sides = self.machine.visible_units, self.machine.hidden_units
+        return all(units.formulas.states for units in sides)
+
     def vector(self, layer: Layer) -> Array:
         return layer.biases(self.parameters)
 
@@ -54,23 +59,38 @@ class Fitted:
 
     @contextmanager
     def engine(
-        self, flops: float, X: Any = None, *, brief: bool = True, within_one: bool = False
+        self,
+        flops: float,
+        X: Any = None,
+        *,
+        brief: bool = True,
+        within_one: bool = False,
+        faithful: bool = False,
     ) -> Iterator[Engine]:
-        """An engine for a job. `within_one` says that the job's visible values are."""
+        """An engine for a job. `within_one` says that the job's visible values are.
+
+        A `faithful` job's states or likelihoods reach the user, so rounding must not show in them.
+        """
         if self.sampler.texture:
             self._require_gpu()
             flops = np.inf
         dtype = self.parameters.dtype
-        choice = inputs.choose_engine(self, X, self.precision, dtype, flops, predicting=brief)
-        kinds = (self.machine.visible_units, self.machine.hidden_units)
+        device, precision = inputs.choose_engine(
+            self, X, self.precision, dtype, flops, predicting=brief
+        )
+        bounded = self.machine.visible_units.formulas.states
+        if faithful and (precision == "bf16" or (precision == "tf32" and not bounded)):
+            precision = "float32"
         # The limits leave room in fp16 for sums along a row, and for weights to grow.
         within_one = (
             within_one
-            and all(units.formulas.states for units in kinds)
+            and self.is_bounded
             and max(self.machine.widths) < 2**15
             and max(self.weights.max(), -self.weights.min()) < 2**10
         )
-        with self.keeper.using(replace(self.machine, within_one=within_one), *choice) as engine:
+        with self.keeper.using(
+            replace(self.machine, within_one=within_one), device, precision
+        ) as engine:
             yield engine
 
     def _require_gpu(self) -> None:
@@ -120,6 +140,5 @@ class Fitted:
         machine, total = self.machine, 0.0
         for block in self.blocks(X):
             back = self.means(self.coding.dataset(block), machine.hidden, machine.visible)
-            apart = back != block if self.coding.has_states else np.square(back - block)
-            total += float(apart.sum(dtype=np.float64))
+            total += self.coding.total_error(back, block)
         return total / (X.shape[0] * X.shape[1])

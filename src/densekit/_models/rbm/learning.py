@@ -22,6 +22,8 @@ from densekit._training.stopping import History, Patience
 from densekit._typing import Array
 
 _SHUFFLE_SITE = 0xFFFF
+#: With unbounded units, a weight this large has run away, though float64 can still hold it.
+_RUNAWAY = 1e4
 
 
 class Arguments:
@@ -92,21 +94,28 @@ class Learning:
                 rows=len(self.data),
                 orders=self._orders(),
                 settings=self._settings(),
-                schedule=Schedule(kind, float(arguments.learning_rate), self.epochs),
+                schedule=Schedule(kind, self._rate(), self.epochs),
                 patience=Patience("training loss", 0, math.inf),
                 history=History(),
                 observer=self.observer or Observer(),
                 gauge=lambda: self._measure(engine),
             )
             state, ending = loop.run(self._state(plan, recipe))
-        if ending is Ending.DIVERGED:
+        weights = fitted.machine.layers[0].weights(state.parameters[0])
+        if ending is Ending.DIVERGED or not (fitted.is_bounded or np.abs(weights).max() < _RUNAWAY):
             raise ValueError(
-                "Training diverged, and the weights are no longer finite. Lower learning_rate (now "
-                f"{arguments.learning_rate:g}), or scale the data."
+                "Training diverged: the weights grew without bound. Lower learning_rate (now "
+                f"{arguments.learning_rate:g})."
             )
         parameters = state.parameters[0].astype(fitted.parameters.dtype)
         outcome = {"engine": engine.name, "epochs": loop.epochs_run, "ending": ending}
         return replace(fitted, parameters=parameters), self._progress(state, recipe), outcome
+
+    def _rate(self) -> float:
+        """A Poisson unit's curvature is its mean count, so the largest one divides the rate."""
+        side, rate = self.fitted.machine.visible, float(self.arguments.learning_rate)
+        counts = self.fitted.vector(side.centres) if side.units.kind == "poisson" else 1
+        return rate / max(1.0, float(np.max(counts)))
 
     def _recipe(self) -> gibbs.Recipe:
         arguments = self.arguments

@@ -93,7 +93,9 @@ def _anneal(
     fitted = replace(fitted, sampler=gibbs.Sampler())
     schedule = np.column_stack([betas[:-1], betas[1:]])
     log_weights, hidden = np.empty(len(hidden)), hidden.copy()
-    with fitted.engine(fitted.flops(3 * len(hidden) * len(betas)), within_one=True) as engine:
+    with fitted.engine(
+        fitted.flops(3 * len(hidden) * len(betas)), within_one=True, faithful=True
+    ) as engine:
         for rows in chains.groups(fitted, len(hidden)):
             engine.write(fitted.state(**{gibbs.HIDDEN: hidden[rows]}))
             plan = gibbs.annealing_plan(fitted.machine, len(hidden[rows]))

@@ -17,7 +17,7 @@ from densekit._models.rbm.coding import Coding
 from densekit._models.rbm.estimator import Seed
 from densekit._models.rbm.fitted import Fitted
 from densekit._models.rbm.learning import Arguments, Learning, Progress
-from densekit._models.recommender.ratings import Ratings, places, read_pairs
+from densekit._models.recommender.ratings import Ratings, column_names, places, read_pairs
 from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.inputs import Dataset
 from densekit._training.loop import Ending, Observer
@@ -82,7 +82,7 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
         for name in (
             *("users_", "items_", "ratings_", "components_", "features_", "engine_", "n_iter_"),
             *("intercept_visible_", "intercept_hidden_", "_by_items", "_case_means"),
-            *("_rated_starts", "_rated_items"),
+            *("_rated_starts", "_rated_items", "_columns"),
         )
     }
     method = "cd"
@@ -169,6 +169,7 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
         sums, seen = (np.bincount(cases, w, case_count + 1) for w in (ratings.given, None))
         self._case_means = (sums + 5 * ratings.given.mean()) / (seen + 5)
         self._rated_starts = np.searchsorted(ratings.indices[0], np.arange(counts[0] + 1))
+        self._columns = column_names(X)
         self._rated_items = ratings.indices[1].astype(np.int32)
         if outcome["ending"] is Ending.INTERRUPTED:
             warnings.warn(Interrupted("Training interrupted by user."), stacklevel=2)
@@ -193,14 +194,16 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
         Where training never saw the user or the item, it rests on the other's ratings alone.
         """
         self._check_fitted()
-        users, items = read_pairs(X)
+        users, items = read_pairs(X, self._columns)
         return self._predict(places(users, self.users_, "user"), places(items, self.items_, "item"))
 
     def recommend(self, user: Any, n: int = 10) -> Array:
         """The `n` items that a user has not rated and is expected to rate highest, best first."""
         self._check_fitted()
         count = limits.check_count(n, "n")
-        (place,) = places(np.array([user]), self.users_, "user")
+        if np.ndim(user):
+            raise ValueError(f"recommend takes one user, not {user!r}.")
+        (place,) = places(read_pairs([(np.asarray(user).item(), 0)])[0], self.users_, "user")
         if place < 0:
             raise ValueError(f"The user {user!r} was not in the training data.")
         rated = self._rated_items[self._rated_starts[place] : self._rated_starts[place + 1]]

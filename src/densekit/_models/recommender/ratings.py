@@ -1,7 +1,7 @@
 """Reads users, items and ratings in the forms that people have them."""
 
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,10 @@ def _identifiers(column: Array, name: str) -> Array:
                 f"{values[odd[0]]!r}."
             )
         column = np.array(values)
+        if column.dtype.kind in "fO" and all(isinstance(value, Integral) for value in values):
+            if not 0 <= min(values) <= max(values) < 2**64:
+                raise ValueError(f"The {name}s do not fit in 64 bits. Pass them as text.")
+            column = np.array(values, np.uint64)
     if column.dtype.kind == "f":
         if (missing := ~np.isfinite(column)).any():
             raise ValueError(f"The {name} in row {missing.argmax()} is missing.")
@@ -33,8 +37,15 @@ def _identifiers(column: Array, name: str) -> Array:
     return column
 
 
-def read_pairs(X: Any) -> tuple[Array, Array]:
-    """The users and the items. Each column keeps a type of its own."""
+def column_names(X: Any) -> list[str] | None:
+    names = list(getattr(X, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def read_pairs(X: Any, names: list[str] | None = None) -> tuple[Array, Array]:
+    """The users and the items, by `names` if X has both. Each column keeps a type of its own."""
+    if names and set(names) <= set(column_names(X) or ()):
+        X = X[names]
     X = inputs.to_host(X, "X")
     if not hasattr(X, "shape"):
         X = np.array(X, dtype=object)
@@ -53,6 +64,8 @@ def places(identifiers: Array, known: Array, name: str) -> Array:
             f"The {name} {identifiers.tolist()[0]!r} is not of the kind of the training data's, "
             f"such as {known.tolist()[0]!r}."
         )
+    if {identifiers.dtype.kind, known.dtype.kind} == {"i", "u"}:  # NumPy would compare as floats
+        identifiers, known = identifiers.astype(object), known.astype(object)
     found = np.minimum(np.searchsorted(known, identifiers), len(known) - 1)
     return np.where(known[found] == identifiers, found, -1)
 
@@ -79,7 +92,9 @@ class Ratings:
                 "ratings with no y."
             )
         if sparse.issparse(X):
-            entries = X.tocoo()
+            entries = X.tocoo(copy=True)
+            if X.format in ("bsr", "dia"):  # these fill their blocks with zeros
+                entries.eliminate_zeros()
             X, y = np.column_stack([entries.row, entries.col]).astype(np.int64), entries.data
         y = check_array(inputs.to_host(y, "y"), ensure_2d=False, dtype=np.float64, input_name="y")
         (users, rows), (items, columns) = (np.unique(c, return_inverse=True) for c in read_pairs(X))

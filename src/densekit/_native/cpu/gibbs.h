@@ -293,7 +293,8 @@ private:
       stacks[1].factors[1 + i] = 1 - along_mu;
     });
     std::copy_n(mu, op.centred * sides[0].width(), stacks[0].matrix.data);
-    stacks[0].factors[0] = -std::accumulate(&stacks[0].factors[1], &stacks[0].factors[depth], 0.0);
+    T *factors = stacks[0].factors.data();
+    factors[0] = -std::accumulate(factors + 1, factors + depth, 0.0);
   }
 
   void learn_biases(const Instruction &op, int s, int depth, const Rates<T> &rates) {

@@ -170,7 +170,7 @@ template <class F> DK_INLINE void each_quad_of_row(int first, int stop, F f) {
 // Takes a row of softmax units through shared memory, `span` at a time, with a thread for each.
 template <class Side, int span, class Real> struct Levels {
   static constexpr int levels = Side::levels, size = span * levels;
-  static_assert(span % 16 == 0 && span <= threads, "a span must be whole tiles of columns");
+  static_assert(size % 16 == 0 && span <= threads, "a span must be whole tiles of columns");
 
   Real *means = reinterpret_cast<Real *>(shared_memory());
 

@@ -82,7 +82,11 @@ struct GaussianUnit {
 };
 
 struct RectifiedUnit : GaussianUnit {
-  template <class T, class S> static DK_INLINE T mean(T z, S) { return z + exp(-log_partition(z)); }
+  template <class T, class S> static DK_INLINE T mean(T z, S) {
+    // Far below zero the two terms cancel, so a series takes their place.
+    const T y = T(1) / (z * z), far = (y * (T(2) - T(10) * y) - T(1)) / z;
+    return choose(z < T(-100), far, z + exp(-log_partition(z)));
+  }
   // The draw is z + x, where the tail beyond x is `uniform` times that beyond -z.
   template <class T> static DK_INLINE T draw(T z, T, T uniform) {
     const T size = larger(z, -z), log_small = log_tail(size, mills(size)), small = exp(log_small);
