@@ -4,6 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from densekit import nn
     from densekit._engines.base import DeviceError
     from densekit._io.datasets import DataSplit, load_dataset
     from densekit._models.dbn.stack import DBN
@@ -30,6 +31,7 @@ __all__ = [
     "RBMRecommender",
     "load",
     "load_dataset",
+    "nn",
     "save",
 ]
 __version__ = "0.1.0"
@@ -54,6 +56,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name in ("nn", "ops"):
+        return _import_module(f"densekit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'densekit' has no attribute {name!r}")
     globals()[name] = value = getattr(_import_module(f"densekit.{_HOMES[name]}"), name)

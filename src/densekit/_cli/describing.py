@@ -25,6 +25,8 @@ def model(path: Path) -> list[str]:
 
     fitted = load(path)
     lines = [type(fitted).__name__, *fitted._describe()]
+    if not hasattr(fitted, "get_params"):
+        return lines
     defaults = type(fitted)().get_params()
     changed = (f"{k}={v!r}" for k, v in fitted.get_params().items() if repr(v) != repr(defaults[k]))
     return [*lines, f"arguments: {', '.join(changed) or 'the defaults'}"]

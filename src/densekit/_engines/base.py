@@ -75,11 +75,30 @@ class Engine(ABC):
         """The weighted sum of the rows' losses, and its gradient, (P,). No penalty is included."""
 
     @abstractmethod
-    def forward(self, plan: Plan, data: Dataset, order: Order, model: int = 0) -> Array:
-        """The plan's output for the rows of `order`, (rows, width)."""
+    def forward(
+        self,
+        plan: Plan,
+        data: Dataset,
+        order: Order,
+        model: int = 0,
+        settings: Settings | None = None,
+    ) -> Array:
+        """The plan's output for the rows of `order`, (rows, width).
+
+        A plan that drops units or mixes samples needs `settings`, and is then run in one piece.
+        """
+
+    def _empty_output(self, plan: Plan, order: Order) -> Array:
+        return np.empty((order.count // plan.output.group, plan.output.width), self.dtype)
 
     def forward_into(
-        self, output: int, plan: Plan, data: Dataset, order: Order, model: int = 0
+        self,
+        output: int,
+        plan: Plan,
+        data: Dataset,
+        order: Order,
+        model: int = 0,
+        settings: Settings | None = None,
     ) -> None:
         """Like `forward`, to an address on the GPU. Only for engines that are `on_gpu`."""
         raise TypeError(f"The {self.name} engine cannot write to a GPU.")

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from densekit._plan.inputs import SOURCE_TYPES, Dataset, Order, Settings
+from densekit._plan.inputs import SOURCE_TYPES, Dataset, DeviceArray, Order, Settings
 from densekit._typing import Array
 
-_DATA = struct.Struct("=Qqqq6Q")
-_REST = struct.Struct("=qQqQ Q9d 3q5Q")
+_DATA = struct.Struct("=Qqqq7Q")
+_REST = struct.Struct("=qQqQq Q10d 4q5Q")
 TASK_BYTES = _DATA.size + _REST.size
 NO_DATA = bytes(_DATA.size)
 
@@ -25,11 +25,16 @@ def struct_name(name: str) -> str:
     return re.sub(r"(?:^|_)(.)", lambda match: match[1].upper(), name)
 
 
+def three(arguments: tuple[int, ...]) -> tuple[int, ...]:
+    """A formula's node as the native engines take it: with its first argument repeated, or -1."""
+    return (*arguments, *(arguments or (-1,))[:1] * 3)[:3]
+
+
 def pack_matrix(
     address: int, dtype: np.dtype[Any], strides: tuple[int, ...], weights: int = 0
 ) -> bytes:
     """A `Data` that is only a dense matrix, and perhaps the address of its rows' weights."""
-    return _DATA.pack(address, SOURCE_TYPES.index(dtype), *strides, *[0] * 5, weights)
+    return _DATA.pack(address, SOURCE_TYPES.index(dtype), *strides, *[0] * 5, weights, 0)
 
 
 def pack_data(
@@ -46,7 +51,8 @@ def pack_data(
         row_starts, columns = optional(X.indptr, np.int64), optional(X.indices, np.int32)
         dense = place(X.data), (0, 0)
     values, strides = dense or (place(X), (X.shape[1], 1))
-    has_labels = data.y is not None and data.y.ndim == 1
+    has_labels = data.y is not None and len(data.y.shape) == 1
+    resident = isinstance(data.y, DeviceArray)  # and so packed, and of the engine's type
     return _DATA.pack(
         values,
         SOURCE_TYPES.index(X.dtype),
@@ -55,8 +61,9 @@ def pack_data(
         columns,
         optional(data.shift, np.float64),
         optional(data.scale, np.float64),
-        optional(data.y, np.int32 if has_labels else dtype),
+        data.y.pointer if resident else optional(data.y, np.int32 if has_labels else dtype),
         optional(data.weights, np.float64),
+        optional(data.mask, np.uint8),
     )
 
 
@@ -67,6 +74,7 @@ def pack_task(
     *,
     rows: int,
     batch: int,
+    group: int = 1,
     first: int = 0,
     steps_done: int = 0,
     dropout: int = 0,
@@ -78,9 +86,9 @@ def pack_task(
     """A `Task`. `rows` is the address of `order.rows`; so are the four from `dropout`."""
     moments = settings.moments
     return data + _REST.pack(
-        *(order.count, rows, order.key is not None, order.key or 0),
+        *(order.count, rows, order.key is not None, order.key or 0, order.steps),
         *(settings.seed, settings.alpha, settings.max_norm, settings.label_smoothing),
         *(moments.beta_1, moments.beta_2, moments.epsilon),
-        *(settings.l1, settings.sparsity_target, settings.sparsity_cost),
-        *(first, batch, steps_done, dropout, schedule, losses, output, texture),
+        *(settings.l1, settings.sparsity_target, settings.sparsity_cost, settings.loss_scale),
+        *(first, batch, group, steps_done, dropout, schedule, losses, output, texture),
     )

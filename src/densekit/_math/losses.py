@@ -1,7 +1,7 @@
 """Losses. Each has a struct of the same name in `_native/math/losses.h`.
 
 A loss takes the last layer's raw scores and includes the output activation, `mean`, so that its
-gradient with respect to the scores is always `mean(scores) - target`.
+gradient with respect to the scores is `mean(scores) - target`. Only a user's formula differs.
 """
 
 from abc import ABC, abstractmethod
@@ -10,6 +10,7 @@ from typing import final
 import numpy as np
 from scipy.special import expit, xlogy
 
+from densekit._math.formulas import Formula
 from densekit._typing import Array
 
 
@@ -30,6 +31,10 @@ class Loss(ABC):
     @abstractmethod
     def value(self, scores: Array, target: Array) -> Array:
         """Each row's loss."""
+
+    def delta(self, scores: Array, target: Array) -> Array:
+        """Its derivative with respect to the scores."""
+        return self.mean(scores) - target
 
 
 @final
@@ -93,6 +98,30 @@ class PoissonLoss(Loss):
 
     def value(self, scores: Array, target: Array) -> Array:
         return (xlogy(target, target) - target * (scores + 1) + np.exp(scores)).sum(axis=1)
+
+
+@final
+class FormulaLoss(Loss):
+    def __init__(self, formula: Formula) -> None:
+        self._formula = formula
+
+    def mean(self, scores: Array) -> Array:
+        """What the formula is given."""
+        return SoftmaxLoss().log_mean(scores) if self._formula.normalises else scores
+
+    def value(self, scores: Array, target: Array) -> Array:
+        return self._formula.evaluate(self.mean(scores), target)[0].sum(axis=1)
+
+    def delta(self, scores: Array, target: Array) -> Array:
+        given = self.mean(scores)
+        slopes = self._formula.evaluate(given, target)[1]
+        if self._formula.normalises:
+            return slopes - np.exp(given) * slopes.sum(axis=1, keepdims=True)
+        return slopes
+
+
+def loss_of(loss: str | Formula) -> Loss:
+    return LOSSES[loss] if isinstance(loss, str) else FormulaLoss(loss)
 
 
 LOSSES: dict[str, Loss] = {

@@ -67,8 +67,18 @@ class Adam(Optimizer):
         return -size * slots[0] / (np.sqrt(slots[1]) + moments.epsilon)
 
 
+@final
+class Rmsprop(Optimizer):
+    """Its decay is `beta_2`, and epsilon is added outside the root."""
+
+    def change(self, gradient: Array, slots: Array, size: float, moments: Moments) -> Array:
+        slots[0] = moments.beta_2 * slots[0] + (1 - moments.beta_2) * gradient * gradient
+        return -size * gradient / (np.sqrt(slots[0]) + moments.epsilon)
+
+
 OPTIMIZERS: dict[str, Optimizer] = {
     "momentum": Momentum(),
     "nesterov": Nesterov(),
     "adam": Adam(),
+    "rmsprop": Rmsprop(),
 }

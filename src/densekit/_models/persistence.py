@@ -17,6 +17,8 @@ from densekit._models.mlp.regressor import MLPRegressor
 from densekit._models.rbm.bernoulli import BernoulliRBM
 from densekit._models.rbm.estimator import RBM
 from densekit._models.recommender.estimator import RBMRecommender
+from densekit._models.sequential import storing
+from densekit._models.sequential.model import Sequential
 
 _KINDS: dict[str, type[Model]] = {
     kind.__name__: kind
@@ -47,7 +49,7 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
     """
     path = Path(path)
     document = model_file.read(path)
-    if str(document.get("kind")) not in _KINDS:
+    if str(document.get("kind")) not in (*_KINDS, "Sequential"):
         raise ValueError(
             f"{path} holds a {document.get('kind')!r}, which this densekit does not know. "
             "Upgrade densekit."
@@ -63,7 +65,9 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
     return model
 
 
-def _rebuilt(document: dict[str, Any], written_by: str) -> Model:
+def _rebuilt(document: dict[str, Any], written_by: str) -> Any:
+    if document["kind"] == "Sequential":
+        return storing.rebuilt(document["arguments"], document["state"])
     kind = _KINDS[document["kind"]]
     unknown = set(document["arguments"]).difference(kind().get_params())
     unknown |= set(document["state"]).difference(kind._stored)
@@ -91,8 +95,12 @@ def save_with_notes(model: Any, path: Path, notes: dict[str, Any]) -> None:
 
 def _document(model: Any) -> dict[str, Any]:
     name = type(model).__name__
+    if type(model) is Sequential:
+        return {"kind": name, "arguments": model.get_config(), "state": storing.state_of(model)}
     if _KINDS.get(name) is not type(model):
-        raise TypeError(f"densekit saves its own {', '.join(_KINDS)}, not {type(model)}.")
+        raise TypeError(
+            f"densekit saves its own Sequential, {', '.join(_KINDS)}, not {type(model)}."
+        )
     model._check_fitted()
     model._validate_params()
     model._check_consistent()

@@ -55,14 +55,17 @@ class Dataset:
 
     `X` is an array, a CSR matrix with sorted and distinct indices or a `DeviceArray`, of one of
     `SOURCE_TYPES`. The network sees `(X - shift) * scale`; the two are given together or not at
-    all. `y` is int32 (rows,) if the loss takes labels, or else (rows, outputs).
+    all. `y` is int32 (rows,) if the loss takes labels, or else (rows, outputs). It and `weights`
+    have a row for each of a plan's `group` of rows. Where `mask` is false, a row counts as zeros,
+    has no loss and gives an output of zeros.
     """
 
     X: Any
-    y: Array | None = None
+    y: Any = None
     weights: Array | None = None
     shift: Array | None = None
     scale: Array | None = None
+    mask: Array | None = None
 
     def __len__(self) -> int:
         return int(self.X.shape[0])
@@ -74,23 +77,29 @@ class Dataset:
             block = block.toarray()
         if self.shift is not None:
             block = (block - self.shift) * self.scale
-        return np.asarray(block, dtype)
+        block = np.asarray(block, dtype)
+        return block if self.mask is None else np.where(self.mask[rows, None], block, 0)
 
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """The rows of one pass: `rows` (int32) or else range(count), permuted if `key` is given."""
+    """The rows of one pass: `rows` (int32) or else range(count), permuted if `key` is given.
+
+    With `steps`, what is listed and permuted is runs of that many rows, which `count` counts whole.
+    """
 
     count: int
     rows: Array | None = None
     key: int | None = None
+    steps: int = 1
 
     def take(self, start: int, stop: int) -> Array:
         """The rows at the positions from `start` up to `stop`."""
         positions = np.arange(start, min(stop, self.count), dtype=np.int32)
+        runs, within = np.divmod(positions, self.steps)
         if self.key is not None:
-            positions = permute(positions, self.count, self.key)
-        return positions if self.rows is None else self.rows[positions]
+            runs = permute(runs, self.count // self.steps, self.key)
+        return (runs if self.rows is None else self.rows[runs]) * self.steps + within
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,9 @@ class Settings:
     moments: Moments = field(default_factory=Moments)
     #: A rate for each layer's input.
     dropout: tuple[float, ...] = ()
+    #: If not 0, a batch's loss is this times its sum over the number of its targets, not over their
+    #: total weight.
+    loss_scale: float = 0.0
     #: For a Boltzmann machine. Its `alpha` is not divided by the batch's weight, and nor is `l1`.
     l1: float = 0.0
     sparsity_target: float = 0.0

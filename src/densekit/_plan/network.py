@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain
+from typing import NamedTuple
 
+from densekit._math.formulas import Formula
 from densekit._typing import Array
 
 
@@ -61,9 +63,84 @@ class Architecture(ABC):
         return self.layers[-1].bias_span.stop
 
 
+#: The kinds of stage besides "dense", in the order of `Mixer` in `_native/cpu/mixing.h`.
+MIXERS = ("copy", "softmax", "layer_norm", "batch_norm", "embedding", "pool", "flatten")
+
+
+class Penalty(NamedTuple):
+    """Adds l1 |w| + l2 w² to the mean loss, for each parameter w."""
+
+    l1: float = 0.0
+    l2: float = 0.0
+
+
+NO_PENALTY = Penalty()
+
+
 @dataclass(frozen=True)
-class Network(Architecture):
-    """Dense layers in a row.
+class Stage:
+    """One step up a network: its `kind` of work, and then an activation, `width` wide."""
+
+    kind: str
+    width: int
+    activation: str | Formula = "identity"
+    #: Whether it has parameters that training changes.
+    trains: bool = False
+    #: Whether its biases, and a normalisation's scales, are among those.
+    has_biases: bool = True
+    has_scales: bool = False
+    weight_penalty: Penalty = NO_PENALTY
+    bias_penalty: Penalty = NO_PENALTY
+    #: The rows of an embedding.
+    entries: int = 0
+    epsilon: float = 0.0
+    momentum: float = 0.0
+    #: Whether training normalises by each batch, rather than by the running statistics.
+    batch_statistics: bool = False
+
+    def shapes(self, fan_in: int) -> list[tuple[int, int]]:
+        """Its layers' fans. A normalisation's are scales and shifts, then means and variances."""
+        vectors = {"layer_norm": 2, "batch_norm": 4}.get(self.kind, 0)
+        rows = {"dense": fan_in, "embedding": self.entries}.get(self.kind)
+        return [(rows, self.width)] if rows else [(0, self.width)] * vectors
+
+
+class Feedforward(Architecture):
+    """Stages in a row. The last has no activation if it is to be trained: `loss` includes it.
+
+    A sample is `steps` rows of the data, which a pool or a flattening makes one.
+    """
+
+    stages: tuple[Stage, ...]
+    loss: str | Formula
+    steps: int = 1
+
+    @cached_property
+    def layers(self) -> tuple[Layer, ...]:
+        shapes = map(Stage.shapes, self.stages, self.widths)
+        return laid_out([*chain.from_iterable(shapes)] or [(0, 1)])
+
+    @cached_property
+    def layers_by_stage(self) -> tuple[tuple[Layer, ...], ...]:
+        layers, shapes = iter(self.layers), map(Stage.shapes, self.stages, self.widths)
+        return tuple(tuple(next(layers) for _ in own) for own in shapes)
+
+
+@dataclass(frozen=True)
+class Stack(Feedforward):
+    inputs: int
+    stages: tuple[Stage, ...]
+    loss: str | Formula
+    steps: int = 1
+
+    @cached_property
+    def widths(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.inputs, *(stage.width for stage in self.stages)
+
+
+@dataclass(frozen=True)
+class Network(Feedforward):
+    """Dense layers alone.
 
     `activations` has a name for each hidden layer, and `loss` implies the output's activation.
     """
@@ -73,5 +150,6 @@ class Network(Architecture):
     loss: str
 
     @cached_property
-    def layers(self) -> tuple[Layer, ...]:
-        return laid_out(pairwise(self.widths))
+    def stages(self) -> tuple[Stage, ...]:  # type: ignore[override]
+        pairs = zip(self.widths[1:], (*self.activations, "identity"), strict=True)
+        return tuple(Stage("dense", width, activation, trains=True) for width, activation in pairs)

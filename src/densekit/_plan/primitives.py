@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from densekit._math.formulas import Formula
 from densekit._plan.boltzmann import Side
-from densekit._plan.network import Architecture, Layer
+from densekit._plan.network import NO_PENALTY, Architecture, Layer, Penalty, Stage
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """A matrix of `width` columns, and of `rows` or else as many as the batch has.
+    """A matrix of `width` columns, and of `rows` or else one for each `group` of the batch's.
 
     An `exact` buffer feeds no product, so it is never rounded to TF32 or bf16. Nor does one with a
     `dtype` of its own. A `carried` one is part of the state, and keeps its values between steps.
@@ -27,6 +28,7 @@ class Buffer:
     rows: int | None = None
     dtype: str | None = None
     carried: bool = False
+    group: int = 1
 
 
 @dataclass(frozen=True)
@@ -45,16 +47,38 @@ class Forward:
     layer: Layer
     x: Buffer
     out: Buffer
-    activation: str
+    activation: str | Formula
     site: int | None = None
     slope: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class Mix:
+    """Like `Forward`, for a stage that is not a product. Rows that are masked take no part in it.
+
+    If it `tracks`, it moves a batch normalisation's running statistics.
+    """
+
+    stage: Stage
+    layers: tuple[Layer, ...]
+    x: Buffer
+    out: Buffer
+    activation: str | Formula
+    site: int | None
+    slope: Buffer | None
+    batch_statistics: bool
+    tracks: bool
+
+    @property
+    def steps(self) -> int:
+        return self.out.group // self.x.group
 
 
 @dataclass(frozen=True)
 class RowLoss:
     """Adds up the rows' weighted losses; delta = their derivatives with respect to `scores`."""
 
-    loss: str
+    loss: str | Formula
     scores: Buffer
     delta: Buffer
 
@@ -82,12 +106,29 @@ class Backward:
 
 
 @dataclass(frozen=True)
+class Unmix:
+    """Like `Backward`, through a `Mix`. scaled = delta times the values that it normalised."""
+
+    mix: Mix
+    delta: Buffer
+    out: Buffer | None
+    gate: Buffer | None
+    activation: str | None
+    scaled: Buffer | None
+
+
+@dataclass(frozen=True)
 class Gradient:
-    """Adds x.T @ delta, and the column sums of delta, to the layer's gradient."""
+    """Adds x.T @ delta to the gradient of the weights, and delta's column sums to the `biases`'.
+
+    A layer with no weights has no x. If it `looks_up`, x has a row of the weights for each row.
+    """
 
     layer: Layer
-    x: Buffer
+    x: Buffer | None
     delta: Buffer
+    biases: bool = True
+    looks_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,6 +137,9 @@ class Update:
 
     layer: Layer
     optimizer: str
+    weight_penalty: Penalty = NO_PENALTY
+    bias_penalty: Penalty = NO_PENALTY
+    decays_biases: bool = False
 
 
 @dataclass(frozen=True)
@@ -198,9 +242,12 @@ class Marginal:
     out: Buffer
 
 
-Backprop = Forward | RowLoss | Backward | Gradient | Update | MaxNorm
+Backprop = Forward | Mix | RowLoss | Backward | Unmix | Gradient | Update | MaxNorm
 Gibbs = Propagate | Draw | Repeat | Exchange | Contrast | Ascend | Marginal
 Primitive = Gather | Output | Backprop | Gibbs
+
+
+_ROW = Buffer("", 0)
 
 
 @dataclass(frozen=True)
@@ -231,7 +278,15 @@ class Plan:
         return tuple(buffer for buffer in self.buffers if buffer.carried)
 
     def shape(self, buffer: Buffer) -> tuple[int, int]:
-        return buffer.rows or self.batch, buffer.width
+        return buffer.rows or self.batch // buffer.group, buffer.width
+
+    @cached_property
+    def group(self) -> int:
+        """The rows of the data for each row of targets, or else of the output."""
+        loss = next((p.scores for p in self.primitives if isinstance(p, RowLoss)), None)
+        return (
+            loss or next((p.source for p in self.primitives if isinstance(p, Output)), _ROW)
+        ).group
 
     @cached_property
     def optimizer(self) -> str | None:
@@ -254,9 +309,13 @@ class Plan:
         first, total = self.network.layers[0], 0
         for p, count in self._counted():
             if isinstance(p, Forward | Backward | Gradient):
-                total += self.batch * p.layer.fan_in * p.layer.fan_out
+                rows = self.shape(p.x if isinstance(p, Forward) else p.delta)[0]
+                sparse = isinstance(p, Gradient) and p.looks_up  # it costs only its update
+                total += (min(rows, 30) if sparse else rows) * p.layer.fan_in * p.layer.fan_out
+            elif isinstance(p, Mix):
+                total += 10 * self.shape(p.out)[0] * p.out.width
             elif isinstance(p, Propagate):
                 total += count * self.shape(p.given)[0] * first.fan_in * first.fan_out
             elif isinstance(p, Contrast):
                 total += (self.batch + (p.chains or self.batch)) * first.fan_in * first.fan_out
-        return 2 * total // self.batch
+        return max(1, 2 * total // self.batch)

@@ -37,6 +37,25 @@ class Observer:
         """Patience has run out. Unless training is `stopping`, the schedule has cut the rate."""
 
 
+def run_pass(
+    engine: Engine, plan: Plan, data: Dataset, whole: Stretch, most: int | None = None
+) -> Iterator[tuple[int, float, float]]:
+    """Runs `most` steps at a time, or few enough for Ctrl-C to be answered.
+
+    Yields their rows, and their mean losses and penalties, each summed over those rows.
+    """
+    most, batch = most or engine.steps_per_call(plan), plan.batch
+    for first in range(0, len(whole.rates), most):
+        stretch = Stretch(whole.settings, whole.order, first, whole.rates[first : first + most])
+        (parts,) = engine.train(plan, data, [stretch])
+        rows = min(len(parts) * batch, whole.order.count - first * batch)
+        sizes = np.full(len(parts), float(batch))
+        sizes[-1] -= len(parts) * batch - rows
+        with np.errstate(all="ignore"):
+            loss, penalty = (sizes @ parts).tolist()
+        yield rows, loss, penalty
+
+
 @dataclass(kw_only=True)
 class Loop:
     """Trains one model. `history` and `schedule` are updated in place."""
@@ -112,22 +131,14 @@ class Loop:
         return Ending.OUT_OF_EPOCHS
 
     def _epoch(self) -> float:
-        """One pass over the rows, in stretches short enough for Ctrl-C. Returns its mean loss."""
+        """One pass over the rows. Returns its mean loss."""
         batch, order = self.plan.batch, next(self.orders)
         steps = -(-self.rows // batch)
         rows_seen = self.history.rows_seen if self._has_stepped else 0
         rates = self.schedule.rates(self.epochs_run, steps, rows_seen)
         self._has_stepped = True
-        most = self.engine.steps_per_call(self.plan)
-        total = 0.0
-        for first in range(0, steps, most):
-            stretch = Stretch(self.settings, order, first, rates[first : first + most])
-            (parts,) = self.engine.train(self.plan, self.data, [stretch])
-            rows = min(len(parts) * batch, self.rows - first * batch)
-            sizes = np.full(len(parts), float(batch))
-            sizes[-1] -= len(parts) * batch - rows
-            with np.errstate(all="ignore"):
-                loss, penalty = (sizes @ parts).tolist()
+        total, whole = 0.0, Stretch(self.settings, order, 0, rates)
+        for rows, loss, penalty in run_pass(self.engine, self.plan, self.data, whole):
             total += loss * self.loss_scale + penalty
             self.observer.advanced(rows)
         return total / self.rows

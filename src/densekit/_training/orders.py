@@ -5,12 +5,18 @@ from itertools import repeat
 
 import numpy as np
 
+from densekit._math.random import draws
 from densekit._plan.inputs import Order
 from densekit._typing import Array
 
 
 def draw_key(random: np.random.RandomState) -> int:
     return int.from_bytes(random.bytes(8), "little")
+
+
+def key_at(seed: int, step: int) -> int:
+    """The key of the epoch that starts at that step, from a site that no plan uses."""
+    return int(draws((1, 2), seed, step, 0xFFFF).view(np.uint64)[0, 0])
 
 
 def fixed(count: int, rows: Array | None) -> Iterator[Order]:

@@ -44,6 +44,14 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
   return same_bits<T>(emulated_shuffle(same_bits<dk::u64>(value), distance));
 }
 
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  unsigned bits = unsigned(vote) << threadIdx.x % 32;
+  for (int distance = 1; distance < 32; distance *= 2)
+    bits |= __shfl_xor_sync(~0u, bits, distance);
+  return bits;
+}
+
 namespace dk {
 
 inline char *shared_memory() { return emulated_shared_memory(); }

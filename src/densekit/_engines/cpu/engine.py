@@ -34,7 +34,7 @@ class _HostData:
         else:
             special, form = X.dtype == dtype and X.strides[1] == X.itemsize, Form.READY
             in_place = X.ctypes.data, tuple(stride // X.itemsize for stride in X.strides)
-        self.form = form if special and data.shift is None else Form.GENERAL
+        self.form = form if special and data.shift is None and data.mask is None else Form.GENERAL
         self.record = pack_data(data, dtype, self._place, in_place)
 
     def _place(self, array: Array) -> int:
@@ -108,15 +108,22 @@ class NativeEngine(HostEngine):
             loss += float(losses[:, 0].sum())
         return loss, gradient
 
-    def forward(self, plan: Plan, data: Dataset, order: Order, model: int = 0) -> Array:
-        result = np.empty((order.count, plan.output.width), self.dtype)
+    def forward(
+        self,
+        plan: Plan,
+        data: Dataset,
+        order: Order,
+        model: int = 0,
+        settings: Settings | None = None,
+    ) -> Array:
+        result = self._empty_output(plan, order)
         held, most = self._held.get(data) or _HostData(data, self.dtype), self.steps_per_call(plan)
         if held.form is Form.VERY_SPARSE and not isinstance(self.network, Boltzmann):
             # The first layer costs only its share of stored values.
             zeros = self.network.widths[0] - data.X.nnz / len(data)
             skipped = 2 * zeros * self.network.widths[1]
             most = int(most * plan.flops_per_row / max(plan.flops_per_row - skipped, 1))
-        for stretch in _stretches(plan, order, _NO_SETTINGS, most):
+        for stretch in _stretches(plan, order, settings or _NO_SETTINGS, most):
             self._run(plan, held, stretch, model, None, output=result)
         return result
 
@@ -139,6 +146,7 @@ class NativeEngine(HostEngine):
             stretch.settings,
             rows=_address(rows),
             batch=plan.batch,
+            group=plan.group,
             first=stretch.first,
             steps_done=int(self._state.steps[model]) + (0 if plan.optimizer else stretch.first),
             **{name: _address(array) for name, array in arrays.items()},

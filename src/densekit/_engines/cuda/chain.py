@@ -16,7 +16,7 @@ def chain_length(forwards: Sequence[op.Forward], head: op.RowLoss | op.Output, a
     length = 0
     while arena.target.has_own_products and length < min(len(forwards), _MOST_LINKS):
         trial = build_chain(forwards[-length - 1 :], head, deepcopy(arena))
-        if not tuning.chain_pays(arena.rows, trial.shared_bytes, arena.target):
+        if not tuning.chain_pays(arena.height(forwards[-1].out), trial.shared_bytes, arena.target):
             break
         length += 1
     return length
@@ -26,7 +26,7 @@ def build_chain(
     forwards: Sequence[op.Forward], head: op.RowLoss | op.Output, arena: Arena
 ) -> jobs.Chain:
     """The job for these layers, the head, and the layers' backward products if the plan has any."""
-    builder = _Builder(arena)
+    builder = _Builder(arena, arena.height(forwards[-1].out))
     ups = [builder.up(p, len(forwards) - 1 - i) for i, p in enumerate(forwards)]
     scores = builder.tiles[forwards[-1].out]
     delta = builder.fresh(head.delta) if isinstance(head, op.RowLoss) else scores
@@ -34,7 +34,7 @@ def build_chain(
     downs = [builder.down(p) for p in backwards if p.layer.index in builder.weights]
     sums_bytes = max(link.parts * builder.rows * (link.n + 4) * 4 for link in (*ups, *downs))
     return jobs.Chain(
-        blocks=arena.rows // builder.rows,
+        blocks=arena.height(forwards[-1].out) // builder.rows,
         shared_bytes=builder.size + sums_bytes,
         rows=builder.rows,
         sums=builder.size,
@@ -48,10 +48,10 @@ def build_chain(
 
 
 class _Builder:
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, arena: Arena, height: int) -> None:
         self.arena = arena
         self.target = arena.target
-        self.rows = tuning.chain_rows(arena.rows, arena.target)
+        self.rows = tuning.chain_rows(height, arena.target)
         self.size = 0
         self.tiles: dict[op.Buffer, jobs.Tile] = {}
         self.weights: dict[int, jobs.Tile] = {}

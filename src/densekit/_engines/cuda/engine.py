@@ -173,6 +173,7 @@ class GraphEngine(Engine):
             stretch.settings,
             rows=self._order_rows(stretch.order),
             batch=plan.batch,
+            group=plan.group,
             first=stretch.first,
             steps_done=int(self._steps[model]),
             dropout=numbers,
@@ -186,41 +187,56 @@ class GraphEngine(Engine):
         program.run(memory, task, len(losses))
         return self._stream.download(losses, results)
 
-    def forward(self, plan: Plan, data: Dataset, order: Order, model: int = 0) -> Array:
-        result = np.empty((order.count, plan.output.width), self.dtype)
+    def forward(
+        self,
+        plan: Plan,
+        data: Dataset,
+        order: Order,
+        model: int = 0,
+        settings: Settings | None = None,
+    ) -> Array:
+        result, group = self._empty_output(plan, order), plan.output.group
         resident = data in self._held or isinstance(data.X, DeviceArray)
-        row_bytes = result[:1].nbytes
-        chunk = _CHUNK_BYTES // max(row_bytes, 1 if resident else _row_bytes(data))
-        chunk = chunk // plan.batch * plan.batch or max(chunk, 1)
+        chunk = _CHUNK_BYTES // max(result[:1].nbytes, 1 if resident else _row_bytes(data))
+        chunk = chunk // plan.batch * plan.batch or max(chunk // group, 1) * group
+        chunk = chunk if settings is None else order.count
         for start in range(0, order.count, chunk):
-            part = result[start : start + chunk]
-            plain = order.rows is None and order.key is None
-            if resident:
-                whole = len(part) == order.count
-                piece = data, order if whole else Order(len(part), order.take(start, start + chunk))
+            stop = min(start + chunk, order.count)
+            if stop - start == order.count and (resident or settings):
+                piece = data, order
+            elif resident:
+                piece = data, Order(stop - start, order.take(start, stop))
             else:
-                rows = (
-                    slice(start, start + len(part)) if plain else order.take(start, start + chunk)
-                )
-                piece = replace(data, X=data.X[rows], y=None, weights=None), Order(len(part))
+                plain = order.rows is None and order.key is None
+                rows = slice(start, stop) if plain else order.take(start, stop)
+                mask = None if data.mask is None else data.mask[rows]
+                some = replace(data, X=data.X[rows], y=None, weights=None, mask=mask)
+                piece = some, Order(stop - start)
+            part = result[start // group : stop // group]
             pointer = self._results.reserve(part.nbytes)
-            self.forward_into(pointer, plan, *piece, model)
+            self.forward_into(pointer, plan, *piece, model, settings)
             self._stream.download(part, pointer)
         return result
 
     def forward_into(
-        self, output: int, plan: Plan, data: Dataset, order: Order, model: int = 0
+        self,
+        output: int,
+        plan: Plan,
+        data: Dataset,
+        order: Order,
+        model: int = 0,
+        settings: Settings | None = None,
     ) -> None:
         program = self._program(plan)
         with self.holding(data):
-            rows = self._order_rows(order)
-            record = self._held[data].record
             task = pack_task(
-                record,
+                self._held[data].record,
                 order,
-                Settings(),
-                rows=rows,
+                settings or Settings(),
+                rows=self._order_rows(order),
                 batch=plan.batch,
+                group=plan.group,
+                dropout=self._numbers.put(np.array(settings.dropout, float)) if settings else 0,
                 output=output,
                 texture=self._texture(plan),
             )

@@ -3,19 +3,40 @@
 from densekit._engines.cuda import jobs
 from densekit._engines.cuda.layout import Arena, parameters_name
 from densekit._engines.cuda.tuning import padded
+from densekit._engines.records import three
+from densekit._math.formulas import Formula
 from densekit._plan import primitives as op
 
 
-def activate(p: op.Forward, arena: Arena, *, in_chain: bool = False) -> jobs.Activate:
+def _named(what: str | Formula, suffix: str = "") -> str | jobs.Formula:
+    if isinstance(what, str):
+        return what + suffix
+    nodes = [
+        jobs.Node(
+            operation=f"{name}_op",
+            **dict(zip("abc", three(arguments), strict=True)),
+            constant=constant,
+        )
+        for name, arguments, constant in what.nodes
+    ]
+    return jobs.Formula(
+        nodes=nodes, result=what.result, derivative=what.derivative, normalises=what.normalises
+    )
+
+
+def activate(p: op.Forward | op.Mix, arena: Arena, *, in_chain: bool = False) -> jobs.Activate:
     """In a chain, only what a gradient product will read leaves shared memory."""
     needed = any(isinstance(q, op.Gradient) and q.x == p.out for q in arena.plan.primitives)
     stores_out = needed or not in_chain
     unstored = jobs.View(name=p.out.name, offset=0, ld=padded(p.out.width), exact=p.out.exact)
     slope = arena.view(p.slope) if p.slope and not in_chain else None
+    # A normalisation's shifts are its biases.
+    biased = p.layer if isinstance(p, op.Forward) else p.layers[1] if len(p.layers) > 1 else None
     return jobs.Activate(
-        name=parameters_name(p.layer),
-        activation=p.activation,
-        biases=arena.layer(p.layer).bias_span.start,
+        name=parameters_name(biased) if biased else "",
+        activation=_named(p.activation),
+        biases=arena.layer(biased).bias_span.start if biased else -1,
+        group=p.out.group,
         width=p.out.width,
         site=-1 if p.site is None else p.site,
         out=arena.view(p.out) if stores_out else unstored,
@@ -24,7 +45,9 @@ def activate(p: op.Forward, arena: Arena, *, in_chain: bool = False) -> jobs.Act
     )
 
 
-def gate(p: op.Backward, arena: Arena, *, in_chain: bool = False) -> jobs.Gate:
+def gate(p: op.Backward | op.Unmix, arena: Arena, *, in_chain: bool = False) -> jobs.Gate:
+    assert p.out is not None
+    assert p.gate is not None
     return jobs.Gate(
         name=p.gate.name,
         activation=p.activation or "stored_slope",
@@ -35,6 +58,13 @@ def gate(p: op.Backward, arena: Arena, *, in_chain: bool = False) -> jobs.Gate:
 
 def head(p: op.RowLoss | op.Output, arena: Arena) -> jobs.Output:
     if isinstance(p, op.RowLoss):
-        return jobs.RowLoss(loss=f"{p.loss}_loss", width=p.scores.width, delta=arena.view(p.delta))
+        return jobs.RowLoss(
+            loss=_named(p.loss, "_loss"),
+            width=p.scores.width,
+            group=p.scores.group,
+            delta=arena.view(p.delta),
+        )
     # The squared loss's output activation is the identity.
-    return jobs.Output(loss=f"{p.loss or 'squared'}_loss", width=p.source.width)
+    return jobs.Output(
+        loss=f"{p.loss or 'squared'}_loss", width=p.source.width, group=p.source.group
+    )

@@ -7,7 +7,7 @@ and so a second kernel. One more makes the gradient and the update, after one th
 from dataclasses import replace
 from typing import Any
 
-from densekit._engines.cuda import epilogues, gibbs_jobs, jobs, lookup, tuning
+from densekit._engines.cuda import gibbs_jobs, jobs, lookup, tuning
 from densekit._engines.cuda.layout import Arena, parameters_name
 from densekit._engines.cuda.step import Schedule, StepBuilder
 from densekit._engines.cuda.tuning import GRAIN, WARPS, Target, padded
@@ -50,12 +50,7 @@ class GibbsScheduler:
                 case op.Marginal() as marginal, _:
                     self._marginal(marginal)
                 case op.Output() as output, _:
-                    scores, head = (
-                        self.arena.view(output.source),
-                        epilogues.head(output, self.arena),
-                    )
-                    job = jobs.Rows(blocks=self.arena.rows // WARPS, scores=scores, head=head)
-                    self.step.emit([job], set())
+                    self.step.emit([self.step.output(output)], set())
 
     def _side(self, side: Side) -> gibbs_jobs.Side:
         units = side.units

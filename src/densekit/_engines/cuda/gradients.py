@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from densekit._engines.cuda import jobs, tuning
 from densekit._engines.cuda.layout import Arena, parameters_name
+from densekit._engines.cuda.mixing import table_sums
 from densekit._engines.cuda.step import StepBuilder
 from densekit._engines.cuda.tuning import ceil_div
 from densekit._plan import primitives as op
@@ -18,14 +19,15 @@ class Gradients:
         self.waiting: list[op.Gradient] = []
         #: For each delta that has been summed in slabs: their number, and where the sums are.
         self.slabs: dict[op.Buffer, tuple[int, jobs.View]] = {}
-        #: The number of blocks that update weights, each of which reports their sum of squares.
-        self.square_parts = 0
+        #: The number of blocks that update weights, each of which reports their penalty.
+        self.penalty_parts = 0
         self.scratch: int | None = None
 
     def add(self, p: op.Gradient) -> None:
         """A large gradient is made and used at once. The small ones wait to share a kernel."""
-        self.sum_slabs(p.delta)
-        if not self.step.is_large(self._operands(p)):
+        if p.biases:
+            self.sum_slabs(p.delta)
+        if p.x is None or p.looks_up or not self.step.is_large(self._operands(p)):
             self.waiting.append(p)
             return
         layer, real = self.arena.layer(p.layer), self.target.real_bytes
@@ -39,31 +41,40 @@ class Gradients:
             sums = jobs.View(name="gradient", offset=self.scratch, ld=layer.fan_out, exact=True)
             epilogue = self._use_gradient(p, layer.offset + first * layer.fan_out, is_weight=True)
             job = self.step.library(self._operands(p, first, most), sums, epilogue)
-            self.square_parts += job.blocks * isinstance(epilogue, jobs.Update)
-            self.step.emit([job] if first else [self._bias(p), job], {parameters_name(p.layer)})
+            work = [self._counted(job), *([] if first else self._bias(p))]
+            self.step.emit(work[::-1], {parameters_name(p.layer)})
 
     def finish(self) -> None:
         """One kernel for the gradients that have waited, largest first."""
         ready = sorted(self.waiting, key=lambda p: -p.layer.fan_in * p.layer.fan_out)
-        if not ready:
-            return
-        products = [self._operands(p) for p in ready]
-        tiles = tuning.choose_tiles([operands.shape for operands in products], self.target)
+        products = {p: self._operands(p) for p in ready if p.x and not p.looks_up}
+        shapes = [operands.shape for operands in products.values()]
+        tiles = iter(tuning.choose_tiles(shapes, self.target) if shapes else ())
         work: list[jobs.Job] = []
-        for p, operands, tile in zip(ready, products, tiles, strict=True):
-            epilogue = self._use_gradient(p, self.arena.layer(p.layer).offset, is_weight=True)
-            work.append(self.step.own_product(operands, epilogue, tile))
-            self.square_parts += work[-1].blocks * isinstance(epilogue, jobs.Update)
-        self.step.emit(
-            work + [self._bias(p) for p in ready], {parameters_name(p.layer) for p in ready}
-        )
+        for p in (p for p in ready if p.x):
+            use = self._use_gradient(p, self.arena.layer(p.layer).offset, is_weight=True)
+            if p in products:
+                work.append(self._counted(self.step.own_product(products[p], use, next(tiles))))
+            else:
+                work.append(self._counted(table_sums(p, self.arena, use)))
+        work += [job for p in ready for job in self._bias(p)]
+        self.step.emit(work, {parameters_name(p.layer) for p in ready})
+
+    def _counted(self, job: jobs.Job) -> jobs.Job:
+        """Gives each of a job's blocks a part of the penalty, if it has one to report."""
+        for update in job.walk():
+            if isinstance(update, jobs.Update) and update.reports:
+                update.first_part = self.penalty_parts
+                self.penalty_parts += job.blocks
+        return job
 
     def sum_slabs(self, delta: op.Buffer, gate: jobs.Gate | None = None) -> None:
         """Starts the biases' gradient, if the batch is tall and that is not yet done."""
-        slab = tuning.slab_rows(self.arena.rows)
+        height = self.arena.height(delta)
+        slab = tuning.slab_rows(height)
         if slab is None or delta in self.slabs:
             return
-        source, count = self.arena.view(delta), ceil_div(self.arena.rows, slab)
+        source, count = self.arena.view(delta), ceil_div(height, slab)
         offset = self.arena.reserve(count * source.ld * self.target.real_bytes)
         out = jobs.View(name=f"{delta.name}_slabs", offset=offset, ld=source.ld, exact=True)
         self.slabs[delta] = count, replace(out)
@@ -71,7 +82,7 @@ class Gradients:
         strips["blocks"] *= count
         job = jobs.SlabSums(
             **strips,
-            m=self.arena.rows,
+            m=height,
             slab=slab,
             delta=source,
             out=out,
@@ -82,11 +93,12 @@ class Gradients:
 
     def _operands(self, p: op.Gradient, first: int = 0, most: int | None = None) -> jobs.Operands:
         """The product for at most `most` rows of the weights, from row `first`."""
+        assert p.x is not None
         layer, x = self.arena.layer(p.layer), self.arena.view(p.x)
         return jobs.Operands(
             m=min(layer.fan_in - first, most or layer.fan_in),
             n=layer.fan_out,
-            k=self.arena.rows,
+            k=self.arena.height(p.delta),
             a=replace(x, offset=x.offset + first * self.target.operand_bytes),
             b=self.arena.view(p.delta),
             a_k_major=False,
@@ -101,22 +113,27 @@ class Gradients:
         name, ld = parameters_name(p.layer), self.arena.layer(p.layer).fan_out
         for update in self.arena.plan.primitives:
             if isinstance(update, op.Update) and update.layer == p.layer:
+                l1, l2 = update.weight_penalty if is_weight else update.bias_penalty
                 return jobs.Update(
                     name=name,
                     offset=offset,
                     ld=ld,
                     optimizer=update.optimizer,
-                    is_weight=is_weight,
-                    first_part=self.square_parts,
+                    is_weight=is_weight or update.decays_biases,
+                    l1=float(l1),
+                    l2=float(l2),
+                    first_part=0,
                 )
         return jobs.Accumulate(name=name, offset=offset, ld=ld)
 
-    def _bias(self, p: op.Gradient) -> jobs.Job:
-        layer = self.arena.layer(p.layer)
-        rows, source = self.slabs.get(p.delta) or (self.arena.rows, self.arena.view(p.delta))
-        return jobs.ColumnSums(
-            **self.step.strips(layer.fan_out),
-            m=rows,
-            delta=source,
-            epilogue=self._use_gradient(p, layer.bias_span.start, is_weight=False),
+    def _bias(self, p: op.Gradient) -> list[jobs.Job]:
+        if not p.biases:
+            return []
+        layer, whole = (
+            self.arena.layer(p.layer),
+            (self.arena.height(p.delta), self.arena.view(p.delta)),
         )
+        rows, source = self.slabs.get(p.delta, whole)
+        use = self._use_gradient(p, layer.bias_span.start, is_weight=False)
+        job = jobs.ColumnSums(**self.step.strips(layer.fan_out), m=rows, delta=source, epilogue=use)
+        return [self._counted(job)]

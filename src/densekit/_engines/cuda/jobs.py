@@ -4,6 +4,7 @@ Each dataclass becomes a C++ struct with the same fields. Generated code holds n
 numbers and the names of our own structs, never text from a user.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
@@ -60,24 +61,45 @@ class Layout(Config):
     loss_rows: int
     size: int
     sites: int
-    square_parts: int
+    penalty_parts: int
     task: int
     cursor: int
     steps: int
     dropouts: int
     indices: int
     row_losses: int
-    squares: int
+    penalties: int
     task_bytes: int
     step_bytes: int
     dropout_bytes: int
 
 
 @dataclass(kw_only=True)
+class Node(Config):
+    operation: str
+    a: int
+    b: int
+    c: int
+    constant: float
+
+
+@dataclass(kw_only=True)
+class Formula(Config):
+    """Becomes the type `dk::Formula`, which stands where an activation's or a loss's name can."""
+
+    nodes: list[Node]
+    result: int
+    derivative: int
+    normalises: bool
+
+
+@dataclass(kw_only=True)
 class Activate(Reader):
     code = "Activate"
-    activation: str
+    activation: str | Formula
+    #: Their offset, or -1 if there are none.
     biases: int
+    group: int = 1
     width: int
     site: int
     out: View
@@ -105,8 +127,14 @@ class Update(Accumulate):
     code = "Update"
     optimizer: str
     is_weight: bool
-    #: Where this job's blocks start in the step's sums of squared weights.
+    l1: float
+    l2: float
+    #: Where this job's blocks start in the step's parts of the penalty.
     first_part: int
+
+    @property
+    def reports(self) -> bool:
+        return bool(self.is_weight or self.l1 or self.l2)
 
 
 #: Any configuration whose code has the members that `_native/cuda/epilogues.cuh` describes.
@@ -116,8 +144,9 @@ Epilogue = Reader
 @dataclass(kw_only=True)
 class Output(Config):
     code = "Output"
-    loss: str
+    loss: str | Formula
     width: int
+    group: int
 
 
 @dataclass(kw_only=True)
@@ -339,6 +368,10 @@ def _member(name: str, value: Any) -> list[str]:
             return [f"static constexpr bool {name} = {str(value).lower()};"]
         case int():
             return [f"static constexpr auto {name} = {value};"]
+        case float() if math.isfinite(value):
+            return [f"static constexpr double {name} = {float(value)!r};"]
+        case Formula():
+            return [*_struct(f"{title}Nodes", value), f"using {title} = dk::Formula<{title}Nodes>;"]
         case str() if value.isidentifier():
             return [f"using {title} = dk::{struct_name(value)};"]
         case Config():

@@ -6,14 +6,17 @@ and one for the gradients and updates that are left. No GPU is needed to work th
 """
 
 from functools import lru_cache
+from itertools import takewhile
+from typing import cast
 
 from densekit._engines.cuda import epilogues, jobs, tuning
 from densekit._engines.cuda.chain import build_chain, chain_length
 from densekit._engines.cuda.gibbs import GibbsScheduler
 from densekit._engines.cuda.gradients import Gradients
 from densekit._engines.cuda.layout import Arena, parameters_name
+from densekit._engines.cuda.mixing import mixing_job
 from densekit._engines.cuda.step import Schedule, StepBuilder
-from densekit._engines.cuda.tuning import WARPS, Target
+from densekit._engines.cuda.tuning import Target
 from densekit._plan import primitives as op
 from densekit._plan.boltzmann import Boltzmann
 
@@ -33,30 +36,41 @@ class _Scheduler:
         self.step = StepBuilder(self.arena)
         self.gradients = Gradients(self.step, self.arena)
 
-        forwards = [p for p in plan.primitives if isinstance(p, op.Forward)]
-        head = next(p for p in plan.primitives if isinstance(p, op.RowLoss | op.Output))
-        wide = len(forwards) - chain_length(forwards, head, self.arena)
-        for forward in forwards[:wide]:
-            self._forward(forward)
-        self._middle(forwards, wide, head)
-        for p in plan.primitives:
-            if isinstance(p, op.Backward) and p.layer.index < wide:
-                self._backward(p)
-            elif isinstance(p, op.Gradient):
-                self.gradients.add(p)
+        place, head = next(
+            (i, p) for i, p in enumerate(plan.primitives) if isinstance(p, op.RowLoss | op.Output)
+        )
+        passes = plan.primitives[1:place]
+        top = [*takewhile(lambda p: isinstance(p, op.Forward), reversed(passes))][::-1]
+        dense = cast(list[op.Forward], top)
+        chained = dense[len(dense) - chain_length(dense, head, self.arena) :]
+        for p in passes[: len(passes) - len(chained)]:
+            self._run(p)
+        self._middle(chained, head)
+        for p in plan.primitives[place + 1 :]:
+            if not (isinstance(p, op.Backward) and any(p.layer == q.layer for q in chained)):
+                self._run(p)
         self.gradients.finish()
         self._max_norm([p for p in plan.primitives if isinstance(p, op.MaxNorm)])
 
     def finish(self) -> Schedule:
-        return self.step.finish(square_parts=self.gradients.square_parts)
+        return self.step.finish(penalty_parts=self.gradients.penalty_parts)
 
-    def _middle(self, forwards: list[op.Forward], wide: int, head: op.RowLoss | op.Output) -> None:
-        job: jobs.Job
-        if wide < len(forwards):
-            job = build_chain(forwards[wide:], head, self.arena)
-        else:
-            scores, blocks = self.arena.view(forwards[-1].out), self.arena.rows // WARPS
-            job = jobs.Rows(blocks=blocks, scores=scores, head=epilogues.head(head, self.arena))
+    def _run(self, p: op.Primitive) -> None:
+        match p:
+            case op.Forward():
+                self._forward(p)
+            case op.Backward():
+                self._backward(p)
+            case op.Mix() | op.Unmix():
+                written = p.out, p.slope if isinstance(p, op.Mix) else p.scaled
+                self.step.emit([mixing_job(p, self.arena)], {b.name for b in written if b})
+            case op.Gradient():
+                self.gradients.add(p)
+            case op.Output():
+                self.step.emit([self.step.output(p)], set())
+
+    def _middle(self, chained: list[op.Forward], head: op.RowLoss | op.Output) -> None:
+        job = build_chain(chained, head, self.arena) if chained else self.step.output(head)
         gather = self.step.gather(ahead=1)
         writes = {gather.out.name}
         for config in job.walk():
@@ -84,7 +98,7 @@ class _Scheduler:
     def _backward(self, p: op.Backward) -> None:
         arena, operands = self.arena, self.step.through(p.delta, p.layer, transposed=True)
         gate = epilogues.gate(p, arena)
-        if self.step.is_large(operands) and tuning.slab_rows(arena.rows):
+        if self.step.is_large(operands) and tuning.slab_rows(arena.height(p.out)):
             self.step.launches.append(jobs.LibraryProduct(**vars(operands), out=arena.view(p.out)))
             self.gradients.sum_slabs(p.out, gate)
         else:

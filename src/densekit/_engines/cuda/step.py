@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from densekit._engines.cuda import jobs, tuning
+from densekit._engines.cuda import epilogues, jobs, tuning
 from densekit._engines.cuda.layout import Arena
 from densekit._engines.cuda.tuning import THREADS, WARPS, ceil_div, padded
 from densekit._engines.records import TASK_BYTES
@@ -57,6 +57,12 @@ class StepBuilder:
             streams = isinstance(work[0], jobs.Rows | jobs.SlabSums)
             blocks_per_sm = 1 if self.target.precision == "float64" else 3 if streams else 2
             self.launches.append(jobs.Phase(jobs=work, writes=writes, blocks_per_sm=blocks_per_sm))
+
+    def output(self, p: op.Output | op.RowLoss) -> jobs.Rows:
+        """The job for a head whose scores are in global memory."""
+        scores = p.source if isinstance(p, op.Output) else p.scores
+        blocks, head = self.arena.height(scores) // WARPS, epilogues.head(p, self.arena)
+        return jobs.Rows(blocks=blocks, scores=self.arena.view(scores), head=head)
 
     def gather(self, ahead: int, *, marks: bool = False) -> jobs.Gather:
         p = next(p for p in self.arena.plan.primitives if isinstance(p, op.Gather))
@@ -144,13 +150,13 @@ class StepBuilder:
                 if isinstance(reader, jobs.Reader) and id(launch) in written:
                     reader.early = reader.name not in written[id(launch)]
 
-    def finish(self, *, square_parts: int = 0, marks: bool = False) -> Schedule:
+    def finish(self, *, penalty_parts: int = 0, marks: bool = False) -> Schedule:
         self._mark_early_reads()
         arena, primitives = self.arena, self.arena.plan.primitives
         rows, real, reserve = arena.rows, self.target.real_bytes, arena.reserve
         drops = (p for p in primitives if isinstance(p, op.Gather | op.Forward))
         sites = max((p.site + 1 for p in drops if p.site is not None), default=0)
-        steps = tuning.steps_per_graph(rows * (4 + real) + square_parts * real, len(self.launches))
+        steps = tuning.steps_per_graph(rows * (4 + real) + penalty_parts * real, len(self.launches))
         gather = None
         if isinstance(primitives[0], op.Gather):
             gather = jobs.Phase(jobs=[self.gather(ahead=0, marks=marks)])
@@ -158,17 +164,17 @@ class StepBuilder:
         layout = jobs.Layout(
             precision=self.target.precision,
             rows=rows,
-            loss_rows=rows * any(isinstance(p, op.RowLoss) for p in primitives),
+            loss_rows=sum(arena.height(p.scores) for p in primitives if isinstance(p, op.RowLoss)),
             size=arena.network.size,
             sites=sites,
-            square_parts=square_parts,
+            penalty_parts=penalty_parts,
             task=task,
             cursor=task + TASK_BYTES,
             steps=reserve(steps * _STEP_BYTES),
             dropouts=reserve(steps * sites * _DROPOUT_BYTES),
             indices=reserve(steps * rows * 4),
             row_losses=reserve(steps * rows * real),
-            squares=reserve(steps * square_parts * real),
+            penalties=reserve(steps * penalty_parts * real),
             task_bytes=TASK_BYTES,
             step_bytes=_STEP_BYTES,
             dropout_bytes=_DROPOUT_BYTES,

@@ -30,8 +30,7 @@ class ReferenceEngine(HostEngine):
                 start = (stretch.first + i) * plan.batch
                 machine.size, machine.decay = float(size), float(decay)
                 machine.run(stretch.order.take(start, start + plan.batch))
-                penalty = 0.5 * stretch.settings.alpha * machine.squares
-                losses[i] = machine.loss * machine.per_weight, penalty * machine.per_weight
+                losses[i] = machine.loss * machine.per_weight, machine.penalty
                 machine.step += 1
             self._state.steps[model] = machine.step
             results.append(losses)
@@ -55,12 +54,19 @@ class ReferenceEngine(HostEngine):
             machine.step += 1
         return loss, machine.gradient
 
-    def forward(self, plan: op.Plan, data: Dataset, order: Order, model: int = 0) -> Array:
-        machine = self._machine(plan, data, Settings(), model)
-        result = np.empty((order.count, plan.output.width), self.dtype)
+    def forward(
+        self,
+        plan: op.Plan,
+        data: Dataset,
+        order: Order,
+        model: int = 0,
+        settings: Settings | None = None,
+    ) -> Array:
+        machine = self._machine(plan, data, settings or Settings(), model)
+        result, group = self._empty_output(plan, order), plan.output.group
         for start in range(0, order.count, plan.batch):
             machine.run(order.take(start, start + plan.batch))
-            result[start : start + plan.batch] = machine.values[plan.output]
+            result[start // group : (start + plan.batch) // group] = machine.values[plan.output]
         return result
 
     def _machine(self, plan: op.Plan, data: Dataset, settings: Settings, model: int) -> Machine:

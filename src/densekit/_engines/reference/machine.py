@@ -25,13 +25,13 @@ class Machine(ABC):
     size: float = 0.0
     decay: float = 1.0
     values: dict[op.Buffer, Array] = field(default_factory=dict)
-    # Results of the last batch: its summed loss, 1 / its total weight, and the squared weights.
+    # Results of the last batch: its summed loss, 1 / its total weight, and its penalty.
     loss: float = 0.0
     per_weight: float = 0.0
-    squares: float = 0.0
+    penalty: float = 0.0
 
     def run(self, rows: Array) -> None:
-        self.squares = 0.0
+        self.penalty = 0.0
         # Overflow is reported once, by the training loop, as divergence.
         with np.errstate(all="ignore"):
             for primitive in self.plan.primitives:

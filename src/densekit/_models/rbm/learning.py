@@ -11,17 +11,16 @@ import numpy as np
 
 from densekit._engines.base import Engine
 from densekit._math.optimizers import Moments
-from densekit._math.random import draws
 from densekit._models.rbm.fitted import Fitted
 from densekit._plan import gibbs
 from densekit._plan.inputs import Dataset, Order, Settings, State
 from densekit._plan.primitives import Plan
+from densekit._training import orders
 from densekit._training.loop import Ending, Loop, Observer
 from densekit._training.schedules import Schedule
 from densekit._training.stopping import History, Patience
 from densekit._typing import Array
 
-_SHUFFLE_SITE = 0xFFFF
 #: With unbounded units, a weight this large has run away, though float64 can still hold it.
 _RUNAWAY = 1e4
 
@@ -147,7 +146,7 @@ class Learning:
         """Keyed by the steps done, so that a fit equals as many calls of `partial_fit`."""
         rows = len(self.data)
         for step in count(self.progress.steps, -(-rows // self.batch)):
-            key = int(draws((1, 2), self.progress.seed, step, _SHUFFLE_SITE).view(np.uint64)[0, 0])
+            key = orders.key_at(self.progress.seed, step)
             yield Order(rows, key=key if self.arguments.shuffle else None)
 
     def _measure(self, engine: Engine) -> float:

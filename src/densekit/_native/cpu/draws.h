@@ -21,21 +21,6 @@ template <class T> DK_INLINE void fill_uniforms(T *out, Draws draws, int row, in
   }
 }
 
-// Calls f(column, columns left) for each pack of a row.
-template <class T, class F> DK_INLINE void each_pack_of_row(int width, F f) {
-  for (int j = 0; j < width; j += Pack<T>::lanes)
-    f(j, width - j);
-}
-
-// Sums f(column, columns left) over a row.
-template <class T, class F> DK_INLINE double row_sum(int width, F f) {
-  using P = Pack<T>;
-  P sum(0);
-  each_pack_of_row<T>(
-      width, [&](int j, int left) { sum = sum + choose(P::first(left), f(j, left), P(0)); });
-  return sum.sum();
-}
-
 // Replaces a row of softmax units' inputs by their means. With `logs`, returns the sum of their
 // log partitions.
 template <class T> double softmax_means(T *z, const Side &side, bool logs) {

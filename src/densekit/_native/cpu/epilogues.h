@@ -24,6 +24,21 @@ template <class T, class F> DK_INLINE void each_pack(Block block, F f) {
       f(row, block.column + j, block.columns - j);
 }
 
+// Calls f(column, columns left) for each pack of a row.
+template <class T, class F> DK_INLINE void each_pack_of_row(int width, F f) {
+  for (int j = 0; j < width; j += Pack<T>::lanes)
+    f(j, width - j);
+}
+
+// Sums f(column, columns left) over a row.
+template <class T, class F> DK_INLINE double row_sum(int width, F f) {
+  using P = Pack<T>;
+  P sum(0);
+  each_pack_of_row<T>(
+      width, [&](int j, int left) { sum = sum + choose(P::first(left), f(j, left), P(0)); });
+  return sum.sum();
+}
+
 // Drops the units of a block, in `out` and, if it has data, in `slope`.
 template <class T>
 void drop_units(Block block, Dropout<T> dropout, Matrix<T> out, Matrix<T> slope) {
@@ -77,7 +92,7 @@ template <class T> DK_INLINE Rates<Pack<T>> in_packs(const Rates<T> &r) {
 
 // Uses blocks of a gradient: takes the optimizer's step or, if `optimizer` is negative, adds them
 // to the first slot.
-template <class T, bool is_weight> struct UseGradient {
+template <class T> struct UseGradient {
   using P = Pack<T>;
 
   int optimizer;
@@ -85,7 +100,8 @@ template <class T, bool is_weight> struct UseGradient {
   T *slots;
   i64 slot_stride;
   Rates<T> rates;
-  double squares = 0;
+  Penalty<T> own;
+  double penalty = 0;
 
   Prefetcher prefetcher(Block block, int turns) const {
     constexpr int item = sizeof(T);
@@ -121,7 +137,8 @@ template <class T, bool is_weight> struct UseGradient {
         (P::load(memory + at, left) + sum).store(memory + at, left);
       });
     const Rates<P> r = in_packs(rates);
-    P squared(0);
+    const Penalty<P> by_layer{P(own.l1), P(own.l2)};
+    P squared(0), penalties(0);
     with_optimizer(optimizer, [&](auto o) {
       using Optimizer = decltype(o);
       each([&](i64 at, int left, P sum) {
@@ -130,12 +147,17 @@ template <class T, bool is_weight> struct UseGradient {
           slot[s] = P::load(memory + s * stride + at, left);
         const P before = P::load(weights + at, left);
         squared = squared + before * before;
-        updated<Optimizer, is_weight>(before, sum, slot, r).store(weights + at, left);
+        if (own.l1 || own.l2) {
+          penalties = penalties + by_layer.value(before);
+          updated<Optimizer, true, true>(before, sum, slot, r, by_layer).store(weights + at, left);
+        } else {
+          updated<Optimizer, true, false>(before, sum, slot, r, by_layer).store(weights + at, left);
+        }
         for (int s = 0; s < Optimizer::slots; s++)
           slot[s].store(memory + s * stride + at, left);
       });
     });
-    squares += squared.sum();
+    penalty += alpha_penalty(squared.sum(), rates) + penalties.sum();
   }
 };
 

@@ -5,6 +5,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 namespace nb = nanobind;
@@ -44,16 +45,21 @@ template <class T> Gemm<T> gemm_in(const nb::object &capsule) {
   return reinterpret_cast<Gemm<T>>(address);
 }
 
+using PackedFormula = std::tuple<nb::bytes, int, int, bool>;
+
 template <class T> void define_machine(nb::module_ &module, const char *name) {
   using Own = DK_MODULE<Machine<T>>;
   nb::class_<Own>(module, name)
       .def(
           "__init__",
-          [](Own *self, nb::bytes program, const std::vector<int> &widths, int rows, int threads,
-             nb::object gemm) {
-            new (self) Own(unpack<Instruction>(program), widths, rows, threads, gemm_in<T>(gemm));
+          [](Own *self, nb::bytes program, const std::vector<PackedFormula> &packed,
+             const std::vector<int> &widths, const std::vector<int> &groups, int rows, int threads, nb::object gemm) {
+            std::vector<Formula<T>> formulas;
+            for (const auto &[nodes, result, derivative, normalises] : packed)
+              formulas.push_back({unpack<Node>(nodes), result, derivative, normalises});
+            new (self) Own(unpack<Instruction>(program), formulas, widths, groups, rows, threads, gemm_in<T>(gemm));
           },
-          nb::arg("program"), nb::arg("widths"), nb::arg("rows"), nb::arg("threads"),
+          nb::arg("program"), nb::arg("formulas"), nb::arg("widths"), nb::arg("groups"), nb::arg("rows"), nb::arg("threads"),
           nb::arg("gemm").none())
       .def("run", [](Own &self, nb::bytes packed, int steps, uintptr_t parameters, uintptr_t slots,
                      i64 size) {
@@ -103,6 +109,7 @@ std::vector<std::string> supported_builds() {
 } // namespace
 
 #define DK_NAME(Name) #Name,
+#define DK_TWO_NAMES(Name) #Name "ValueOp", #Name "SlopeOp",
 #define DK_DEFINE(name) NB_MODULE(name, module)
 DK_DEFINE(DK_MODULE) {
   using Names = std::vector<std::string>;
@@ -114,5 +121,6 @@ DK_DEFINE(DK_MODULE) {
   module.attr("activations") = Names{DK_ACTIVATIONS(DK_NAME)};
   module.attr("losses") = Names{DK_LOSSES(DK_NAME)};
   module.attr("optimizers") = Names{DK_OPTIMIZERS(DK_NAME)};
+  module.attr("operations") = Names{DK_OPERATIONS(DK_NAME) DK_ACTIVATIONS(DK_TWO_NAMES)};
   module.attr("units") = Names{DK_UNITS(DK_NAME)};
 }

@@ -129,6 +129,7 @@ template <class T> struct Pack {
   friend DK_INLINE Pack operator/(Pack a, Pack b) { return a.v / b.v; }
   friend DK_INLINE Pack operator-(Pack a) { return -a.v; }
   friend DK_INLINE Mask operator<(Pack a, Pack b) { return Mask(a.v < b.v); }
+  friend DK_INLINE Mask operator==(Pack a, Pack b) { return Mask(a.v == b.v); }
   friend DK_INLINE Pack choose(Mask mask, Pack yes, Pack no) { return mask ? yes.v : no.v; }
 
   friend DK_INLINE Pack sqrt(Pack x) {
@@ -143,6 +144,12 @@ template <class T> struct Pack {
 #endif
     // The compiler turns this loop into one instruction, given -fno-math-errno.
     return x.each([](T value) { return ::sqrt(value); });
+  }
+  friend DK_INLINE Pack sin(Pack x) {
+    return x.each([](T value) { return ::sin(value); });
+  }
+  friend DK_INLINE Pack cos(Pack x) {
+    return x.each([](T value) { return ::cos(value); });
   }
   template <class F> friend DK_INLINE Pack lane_by_lane(F f, Pack a, Pack b) {
     for (int i = 0; i < lanes; i++)
@@ -193,10 +200,11 @@ template <class T> struct Pack {
     const Pack unusual = choose(Mask(x.v == 0), Pack(-INFINITY), choose(x < Pack(0), Pack(NAN), x));
     return choose((Pack(0) < x) & (x < Pack(INFINITY)), result, unusual);
   }
-  // For a finite x. The second term is what rounding took from 1 + x.
+  // The second term is what rounding took from 1 + x.
   friend DK_INLINE Pack log1p(Pack x) {
     const Pack sum = Pack(1) + x;
-    return log(sum) + (x - (sum - Pack(1))) / sum;
+    const Mask usual = (Pack(0) < sum) & (sum < Pack(INFINITY));
+    return log(sum) + choose(usual, (x - (sum - Pack(1))) / sum, Pack(0));
   }
   friend DK_INLINE Pack tanh(Pack x) {
     const auto [n, rest] = reduce_exponent(x + x, 40);

@@ -9,8 +9,8 @@ namespace dk {
 inline double find_rows(const Task &task, int step, int *indices) {
   double weight = 0;
   for (int i = 0, rows = task.rows(step); i < rows; i++) {
-    indices[i] = task.order.row(task.start(step) + i);
-    weight += task.data.weights ? task.data.weights[indices[i]] : 1;
+    indices[i] = task.index(task.start(step) + i);
+    weight += task.share(i, indices[i]);
   }
   return weight;
 }
@@ -22,6 +22,10 @@ void gather_rows(Block block, const Data &data, const int *indices, Matrix<T> ou
   data.visit([&](auto *values) {
     for (int i = block.row; i < stop; i++) {
       T *__restrict row = out.at(i);
+      if (indices[i] < 0) {
+        std::fill_n(row, width, 0);
+        continue;
+      }
       if (data.row_starts) {
         for (int j = 0; j < width; j++)
           row[j] = data.shift ? data.scaled<T>(0, j) : 0;
@@ -45,7 +49,7 @@ void gather_rows(Block block, const Data &data, const int *indices, Matrix<T> ou
       }
       // Shuffled rows defeat the hardware's prefetcher, so ask for the next 4 KiB or so.
       const int row_bytes = std::min<i64>(width * sizeof *values, 4096);
-      if (const int ahead = i + std::min(16, 1 + 4096 / row_bytes); ahead < stop)
+      if (const int ahead = i + std::min(16, 1 + 4096 / row_bytes); ahead < stop && indices[ahead] >= 0)
         for (int at = 0; at < row_bytes + 63; at += 64)
           simd::prefetch(reinterpret_cast<const char *>(values + indices[ahead] * data.row_stride) +
                          at);
@@ -88,6 +92,15 @@ void sparse_gradient(Block block, const Data &data, const int *indices, int rows
                    block.columns);
     }
   });
+}
+
+// A block of an embedding's gradient, in `sums`. `x` has the entry that each of the rows looked up.
+template <class T>
+void table_gradient(Block block, Matrix<T> x, int rows, Matrix<T> delta, Matrix<T> sums) {
+  std::fill_n(sums.data, block.rows * sums.ld, 0);
+  for (int i = 0; i < rows; i++)
+    if (const i64 entry = i64(*x.at(i)) - block.row; entry >= 0 && entry < block.rows)
+      add_scaled(sums.at(entry), delta.at(i, block.column), T(1), block.columns);
 }
 
 } // namespace dk

@@ -135,6 +135,7 @@ template <class Plan, class C> struct ColumnSums {
     sum = strip.total(sum);
     if (leads)
       epilogue.apply(0, strip.column, sum, fetched);
+    epilogue.finish(block);
   }
 };
 

@@ -25,7 +25,10 @@ template <class Plan, class C> struct Activate {
   }
 
   DK_INLINE Fetched prefetch(int, int column) const {
-    return fetch(frame.parameters + C::biases + column);
+    if constexpr (C::biases < 0)
+      return {};
+    else
+      return fetch(frame.parameters + C::biases + column);
   }
 
   DK_INLINE Result apply(int row, int column, Quad<Real> sum, const Fetched &biases) const {
@@ -33,6 +36,8 @@ template <class Plan, class C> struct Activate {
     Words draws;
     if constexpr (C::site >= 0)
       draws = dropout.draws(row, column / 4);
+    // A formula need not be finite on the values that padding and masked rows hold.
+    const bool absent = Activation::is_formula && !frame.template present<C::group>(row);
     Result r;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
@@ -43,6 +48,8 @@ template <class Plan, class C> struct Activate {
         factor *= dropout.factor(draws.at[i]);
       r.out[i] = out * factor;
       r.slope[i] = Activation::slope(Activation::slope_from_output ? out : z) * factor;
+      if (Activation::is_formula && (absent || column + i >= C::width))
+        r.out[i] = r.slope[i] = 0;
     }
     if constexpr (!C::Out::exact)
       r.out = as_operand<typename Plan::Precision>(r.out);
@@ -99,7 +106,9 @@ template <class Plan, class C> struct Update {
 
   const Frame<Plan> &frame;
   const Rates<Real> rates;
-  Real squares = 0;
+  static constexpr bool penalised = C::l1 != 0 || C::l2 != 0;
+  const Penalty<Real> own{Real(C::l1), Real(C::l2)};
+  Real squares = 0, penalty = 0;
 
   DK_INLINE Update(const Frame<Plan> &frame) : frame(frame), rates(frame.step().rates) {}
 
@@ -122,7 +131,9 @@ template <class Plan, class C> struct Update {
       for (int s = 0; s < Optimizer::slots; s++)
         slot[s] = f.slots[s][i];
       squares += f.parameters[i] * f.parameters[i];
-      f.parameters[i] = updated<Optimizer, C::is_weight>(f.parameters[i], sum[i], slot, rates);
+      if constexpr (penalised)
+        penalty += own.value(f.parameters[i]);
+      f.parameters[i] = updated<Optimizer, C::is_weight, penalised>(f.parameters[i], sum[i], slot, rates, own);
 #pragma unroll
       for (int s = 0; s < Optimizer::slots; s++)
         f.slots[s][i] = slot[s];
@@ -134,10 +145,10 @@ template <class Plan, class C> struct Update {
   }
 
   DK_INLINE void finish(int block) const {
-    if constexpr (C::is_weight) {
-      const Real total = block_sum(squares);
+    if constexpr (C::is_weight || penalised) {
+      const Real total = block_sum(C::is_weight * alpha_penalty(squares, rates) + penalty);
       if (threadIdx.x == 0)
-        frame.squares()[C::first_part + block] = total;
+        frame.penalties()[C::first_part + block] = total;
     }
   }
 };

@@ -65,12 +65,17 @@ template <class Plan> struct Frame {
   DK_INLINE Dropout<Real> &dropout(int site) const {
     return at<Dropout<Real>>(Plan::dropouts)[slot * Plan::sites + site];
   }
-  // For each row of the batch, its row in the data, or -1 if the batch ends before it.
+  // For each row of the batch, what `Task::index` gives, or -1 if the batch ends before it.
   DK_INLINE int *indices() const { return at<int>(Plan::indices) + slot * i64(Plan::rows); }
+  // For a row that stands for a `group` of the batch's, the row of its targets, or else negative.
+  template <int group> DK_INLINE int target(int row) const {
+    return row * i64(group) < Plan::rows ? target_row(indices()[row * group], group) : -1;
+  }
+  template <int group> DK_INLINE bool present(int row) const { return target<group>(row) >= 0; }
   DK_INLINE Real *row_losses() const { return at<Real>(Plan::row_losses) + slot * i64(Plan::rows); }
-  // For each block that updates weights, the sum of their squares.
-  DK_INLINE Real *squares() const {
-    return at<Real>(Plan::squares) + slot * i64(Plan::square_parts);
+  // For each block that updates weights, their penalty.
+  DK_INLINE Real *penalties() const {
+    return at<Real>(Plan::penalties) + slot * i64(Plan::penalty_parts);
   }
 
   static_assert(sizeof(Step<Real>) <= Plan::step_bytes, "the arena's steps are too small");

@@ -102,7 +102,7 @@ template <class Plan, class C> struct Gather {
     for (int q = 0; q < C::quads; q++)
       if (const int column = first + 128 * q; active && column < columns)
         store(frame.template view<typename C::Out>(row, column),
-              as_operand<typename Plan::Precision>(values[q]));
+              C::Out::exact ? values[q] : as_operand<typename Plan::Precision>(values[q]));
     if (C::marks && active && first == 0) // as learning.cuh describes
       store(frame.template view<typename C::Out>(row, columns), Quad<Real>{{1, 1}});
   }

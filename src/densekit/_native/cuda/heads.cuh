@@ -7,14 +7,14 @@
 
 namespace dk {
 
-// A row of `width` scores. If the loss spans the row, each is read less their log-sum-exp.
+// A row of `width` scores. If the loss normalises, each is read less their log-sum-exp.
 template <class Loss, int width, class Real> struct Scores {
   static constexpr int lanes = ceil_div(width, 4);
   const Real *row;
   Real largest = 0, log_sum = 0;
 
   DK_INLINE Scores(const Real *row) : row(row) {
-    if constexpr (Loss::takes_labels) {
+    if constexpr (Loss::normalises) {
       Real top = row[0], sum = 0;
       each([&](Real score) { top = larger(top, score); });
       largest = across_lanes<lanes>(top, [](Real a, Real b) { return larger(a, b); });
@@ -58,7 +58,7 @@ template <class Plan, class C> struct RowLoss {
 
   DK_INLINE RowLoss(const Frame<Plan> &frame, int row) : row(row) {
     smoothing = frame.step().label_smoothing;
-    if (const int index = frame.indices()[row]; index >= 0) {
+    if (const int index = frame.template target<C::group>(row); index >= 0) {
       const Data &data = frame.task().data;
       weight = data.weights ? Real(data.weights[index]) : 1;
       if constexpr (Loss::takes_labels)
@@ -85,7 +85,16 @@ template <class Plan, class C> struct RowLoss {
   DK_INLINE void apply(const Frame<Plan> &frame, const Real *raw, Operand *copy) const {
     using Row = Scores<Loss, C::width, Real>;
     const Row scores(raw);
-    Real loss = 0;
+    Real loss = 0, slopes = 0;
+    if constexpr (Loss::is_formula && Loss::normalises) {
+      for (int column = 4 * lane(); column < C::width; column += 128) {
+        const Quad<Real> q = scores.quad(column), y = read_targets(column);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+          slopes += column + i < C::width ? Loss::slope(q[i], y[i]) : 0;
+      }
+      slopes = warp_sum<Row::lanes>(slopes);
+    }
 #pragma unroll 2
     for (int first = 0; first < C::Delta::ld; first += 128)
       if (const int column = first + 4 * lane(); column < C::Delta::ld) {
@@ -97,7 +106,10 @@ template <class Plan, class C> struct RowLoss {
           if (column + i < C::width && weight != 0) {
             const Real target = Loss::target(y[i], smoothing, C::width);
             loss += Loss::value(q[i], target);
-            delta[i] = (Loss::mean(q[i]) - target) * weight;
+            if constexpr (Loss::is_formula)
+              delta[i] = (Loss::slope(q[i], target) - (Loss::normalises ? exp(q[i]) * slopes : 0)) * weight;
+            else
+              delta[i] = (Loss::mean(q[i]) - target) * weight;
           }
         delta = as_operand<typename Plan::Precision>(delta);
         store(frame.template view<typename C::Delta>(row, column), delta);
@@ -114,12 +126,15 @@ template <class Plan, class C> struct Output {
   using Real = typename Frame<Plan>::Real;
 
   Real *out = nullptr;
+  bool masked;
 
   Output() = default;
 
   DK_INLINE Output(const Frame<Plan> &frame, int row) {
-    if (frame.indices()[row] >= 0)
-      out = static_cast<Real *>(frame.task().output) + (frame.step().start + row) * C::width;
+    const int index = frame.template target<C::group>(row);
+    masked = index < -1;
+    if (index != -1)
+      out = static_cast<Real *>(frame.task().output) + (frame.step().start / C::group + row) * C::width;
   }
 
   DK_INLINE void apply(const Frame<Plan> &, const Real *raw, void *) const {
@@ -129,7 +144,7 @@ template <class Plan, class C> struct Output {
 #pragma unroll
       for (int i = 0; i < 4; i++)
         if (column + i < C::width)
-          out[column + i] = C::Loss::mean(q[i]);
+          out[column + i] = masked ? 0 : C::Loss::mean(q[i]);
     }
   }
 };

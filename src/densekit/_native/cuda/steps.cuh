@@ -17,10 +17,10 @@ template <class Plan, class C> struct Begin {
     const int rows = task.rows(index);
     double weight = 0;
     for (int i = threadIdx.x; i < Plan::rows; i += threads) {
-      const int row = i < rows ? task.order.row(start + i) : -1;
+      const int row = i < rows ? task.index(start + i) : -1;
       frame.indices()[i] = row;
-      if (row >= 0)
-        weight += task.data.weights ? task.data.weights[row] : 1;
+      if (i < rows)
+        weight += task.share(i, row);
     }
     weight = block_sum(weight);
     const Settings &settings = task.settings;
@@ -56,9 +56,9 @@ template <class Plan, class C> struct End {
     await_previous_kernel();
     const Frame<Plan> frame = graph.later(block);
     const double loss = total(frame.row_losses(), Plan::loss_rows);
-    const double squares = total(frame.squares(), Plan::square_parts);
+    const double penalty = total(frame.penalties(), Plan::penalty_parts);
     if (threadIdx.x == 0 && frame.task().losses)
-      frame.task().report(frame.step().index, loss, squares, frame.step().rates.per_weight);
+      frame.task().report(frame.step().index, loss, penalty, frame.step().rates.per_weight);
     if (threadIdx.x == 0 && block == 0)
       frame.cursor() += frame.count;
   }

@@ -39,8 +39,7 @@ template <bool is_weight, class T>
 DK_INLINE T ascended(T parameter, T sum, T *velocity, const Rates<T> &r, T l1) {
   T descent = -sum * r.per_weight;
   if (is_weight)
-    descent = descent + r.alpha * parameter +
-              choose(parameter < T(0), -l1, choose(T(0) < parameter, l1, T(0)));
+    descent = descent + Penalty<T>{l1, T(0.5) * r.alpha}.slope(parameter);
   return parameter + Momentum::change(descent, velocity, r);
 }
 

@@ -1,14 +1,14 @@
 // Losses: the twins of _math/losses.py, for one output of one row.
 //
-// A loss that `takes_labels` spans the row: the engine subtracts the row's log-sum-exp from each
-// score first, and passes y = 1 for the row's class and 0 for the others.
+// If a loss `normalises`, the engine subtracts the row's log-sum-exp from each score first. If it
+// `takes_labels`, the engine passes y = 1 for the row's class and 0 for the others.
 #pragma once
 #include "math/scalar.h"
 
 namespace dk {
 
 struct SoftmaxLoss {
-  static constexpr bool takes_labels = true;
+  static constexpr bool takes_labels = true, normalises = true, is_formula = false;
   template <class T> static DK_INLINE T target(T y, T smoothing, int outputs) {
     return y * (T(1) - smoothing) + smoothing * T(1.0 / outputs);
   }
@@ -17,7 +17,7 @@ struct SoftmaxLoss {
 };
 
 struct LogisticLoss {
-  static constexpr bool takes_labels = false;
+  static constexpr bool takes_labels = false, normalises = false, is_formula = false;
   template <class T> static DK_INLINE T target(T y, T smoothing, int) {
     return y * (T(1) - smoothing) + smoothing * T(0.5);
   }
@@ -28,7 +28,7 @@ struct LogisticLoss {
 };
 
 struct SquaredLoss {
-  static constexpr bool takes_labels = false;
+  static constexpr bool takes_labels = false, normalises = false, is_formula = false;
   template <class T> static DK_INLINE T target(T y, T, int) { return y; }
   template <class T> static DK_INLINE T mean(T score) { return score; }
   template <class T> static DK_INLINE T value(T score, T target) {
@@ -37,7 +37,7 @@ struct SquaredLoss {
 };
 
 struct PoissonLoss {
-  static constexpr bool takes_labels = false;
+  static constexpr bool takes_labels = false, normalises = false, is_formula = false;
   template <class T> static DK_INLINE T target(T y, T, int) { return y; }
   template <class T> static DK_INLINE T mean(T score) { return exp(score); }
   template <class T> static DK_INLINE T value(T score, T target) {

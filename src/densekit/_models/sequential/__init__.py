@@ -1,0 +1,1 @@
+"""Networks composed from layers, with Keras's names and weight layouts."""

@@ -1,0 +1,370 @@
+"""`Sequential`."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from densekit._engines import select
+from densekit._engines.base import Engine
+from densekit._models import inputs
+from densekit._models.devices import EngineKeeper
+from densekit._models.limits import check_count
+from densekit._models.sequential import feeding, objectives, parts, running
+from densekit._models.sequential.callbacks import Callback, History, Logs, Printer, logged
+from densekit._models.sequential.samples import Samples, as_array
+from densekit._models.sequential.structure import Structure
+from densekit._models.sequential.training import Training
+from densekit._plan.backprop import prediction_plan
+from densekit._plan.inputs import State
+from densekit._training.orders import draw_key
+from densekit._typing import Array
+
+
+@dataclass
+class Compiled:
+    optimizer: parts.Optimizer
+    loss: parts.Loss | str
+    metrics: list[str | objectives.Metric]
+    #: It keys the shuffles and the dropout.
+    seed: int
+    slots: Array | None = None
+    steps: int = 0
+
+
+class Sequential(Structure):
+    """Layers in a row, with Keras's methods.
+
+    Parameters
+    ----------
+    layers : list of layers, optional
+        Without an `Input`, the weights are made when the first data comes.
+    name : str, default="sequential"
+    device : {"auto", "cpu", "cuda", "cuda:N", "reference"}, default="auto"
+    precision : {"auto", "float64", "float32", "tf32", "bf16"}, default="auto"
+        Weights are float32, unless this is "float64", or "auto" on the reference engine.
+    random_state : int, RandomState or None, default=None
+        Seeds the initial weights, the shuffles and dropout.
+
+    Attributes
+    ----------
+    engine_ : str
+        The engine that last trained it.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import load_digits
+    >>> from densekit import nn
+    >>> X, y = load_digits(return_X_y=True)
+    >>> model = nn.Sequential([nn.Dense(64, "relu"), nn.Dense(10, "softmax")], random_state=0)
+    >>> model.compile("adam", "sparse_categorical_crossentropy", ["accuracy"])
+    >>> model.fit(X / 16, y, epochs=20, verbose=0).history["accuracy"][-1] > 0.95
+    True
+    """
+
+    engine_: str
+
+    def __init__(
+        self,
+        layers: Iterable[Any] | None = None,
+        name: str = "sequential",
+        *,
+        device: str = "auto",
+        precision: str = "auto",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.device, self.precision, self.random_state = device, precision, random_state
+        self._check_choice()
+        self._keeper = EngineKeeper()
+        self._compilation: Compiled | None = None
+        self.stop_training, self.history = False, History()
+        super().__init__(layers or (), name, check_random_state(random_state))
+
+    def _check_choice(self) -> None:
+        select.gpu_ordinal(self.device)
+        if self.precision not in select.PRECISIONS:
+            raise ValueError(
+                f"precision must be one of {select.PRECISIONS}, not {self.precision!r}."
+            )
+
+    @property
+    def _dtype(self) -> np.dtype[Any]:
+        wide = self.precision == "float64" or (self.precision, self.device) == ("auto", "reference")
+        return np.dtype(np.float64 if wide else np.float32)
+
+    def _changed(self) -> None:
+        if self._compilation is not None:
+            self._compilation.slots, self._compilation.steps = None, 0
+
+    # Compiling.
+
+    def compile(self, optimizer: Any = "rmsprop", loss: Any = None, metrics: Any = None) -> None:
+        """Choose how to train. The optimizer starts afresh.
+
+        Parameters
+        ----------
+        optimizer : {"sgd", "rmsprop", "adam", "adamw"}, or one of those classes' instances
+        loss : str, or an instance of a loss's class
+            One of Keras's names, or a formula in y_true and y_pred, which is averaged over outputs.
+        metrics : list, optional
+            "accuracy", "mse", "mae", "rmse", or functions of (y_true, y_pred).
+        """
+        chosen = parts.find(optimizer, parts.OPTIMIZERS, "an optimizer")
+        checked = objectives.checked_loss(loss), objectives.checked_metrics(metrics)
+        self._compilation = Compiled(chosen, *checked, draw_key(self._random))
+
+    def _compiled(self) -> Compiled:
+        if self._compilation is None:
+            raise ValueError("Call compile, with an optimizer and a loss, first.")
+        return self._compilation
+
+    @property
+    def optimizer(self) -> parts.Optimizer:
+        """Its numbers, such as `learning_rate`, may be set at any time."""
+        return self._compiled().optimizer
+
+    @property
+    def loss(self) -> parts.Loss | str:
+        return self._compiled().loss
+
+    def _objective(self, samples: Samples) -> objectives.Objective:
+        lowered = samples.lowered
+        return objectives.Objective.of(self.loss, lowered.ending, lowered.stages[-1].width)
+
+    # Data and engines.
+
+    def _samples(self, x: Any, mask: Any) -> Samples:
+        self._check_choice()
+        x = as_array(x)
+        self._accept(tuple(x.shape))
+        return Samples.of(self, self.layers, x, mask)
+
+    def _examples(
+        self, x: Any, y: Any, weights: Any, mask: Any, class_weight: Any = None
+    ) -> Samples:
+        self._compiled()
+        samples = self._samples(x, mask)
+        return samples.with_targets(self._objective(samples), y, weights, class_weight)
+
+    @contextmanager
+    def _engine(
+        self, samples: Samples, passes: float, keeper: EngineKeeper | None = None
+    ) -> Iterator[Engine]:
+        """For that many passes forward through the samples; with a `keeper`, to train."""
+        stack = samples.lowered.stack()
+        flops = passes * len(samples.data) * prediction_plan(stack, stack.steps).flops_per_row
+        choice = inputs.choose_engine(
+            self, samples.data.X, self.precision, self._dtype, flops, predicting=keeper is None
+        )
+        with (keeper or self._keeper).using(stack, *choice) as engine:
+            if keeper is None:
+                engine.write(State.fresh(samples.lowered.flat(engine.dtype)[None]))
+            yield engine
+
+    def close(self) -> None:
+        """Free the model's GPU memory now. The model can still be used."""
+        self._keeper.close()
+
+    # Training.
+
+    def fit(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: int | str = "auto",
+        callbacks: Sequence[Callback] | None = None,
+        validation_split: float = 0.0,
+        validation_data: Sequence[Any] | None = None,
+        shuffle: bool = True,
+        class_weight: dict[int, float] | None = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        *,
+        mask: Any = None,
+    ) -> History:
+        """Train, going on from the weights and the optimizer's state. Returns the `History`.
+
+        Parameters
+        ----------
+        x : array, sparse matrix or GPU array; or an iterable of batches
+            A batch, like `validation_data`, is (x, y), (x, y, sample_weight) or
+            (x, y, sample_weight, mask).
+        y : array
+            A target for each sample or, if the output has steps, for each step.
+        batch_size : int, default=32
+        validation_split : float, default=0.0
+            The share of the samples, from the end, that is measured and not trained on.
+        mask : array of shape (n_samples, n_steps), optional
+            False at padded steps, whose values and targets then change nothing.
+        """
+        read = partial(self._examples, class_weight=class_weight)
+        given, validation = (x, y, sample_weight, mask), None
+        batch = 32 if batch_size is None else check_count(batch_size, "batch_size")
+        steps = steps_per_epoch and check_count(steps_per_epoch, "steps_per_epoch")
+        numbers = range(
+            check_count(initial_epoch, "initial_epoch", 0), check_count(epochs, "epochs", 0)
+        )
+        share = parts.check_number(validation_split, "validation_split", below=1)
+        if strangers := [c for c in callbacks or () if not isinstance(c, Callback)]:
+            raise TypeError(f"A callback must be an instance of nn.Callback, not {strangers[0]!r}.")
+        batches = None
+        if y is None and not hasattr(x, "shape"):
+            if share or batch_size or sample_weight is not None or mask is not None:
+                raise ValueError(
+                    "An iterable brings its own batches, weights and masks, and cannot be split."
+                )
+            batches = feeding.Batches(x, read, steps)
+            first = batches.first
+        elif share and validation_data is None:
+            first, validation = feeding.split(read, self._examples, given, share)
+            feeding.warn_of_held_classes(self._objective(first), first, validation)
+        else:
+            first = read(*given)
+        if validation_data is not None:
+            validation = self._examples(*feeding.four_parts(validation_data, "validation_data"))
+        self.stop_training, self.history = False, History()
+        reporters = [self.history, *[Printer()] * bool(verbose)]
+        for callback in (*(callbacks or ()), *reporters):
+            callback.model, callback.params = (
+                self,
+                {"epochs": epochs, "verbose": verbose, "steps": steps},
+            )
+        training = Training(self, first, callbacks or (), reporters)
+        known = steps or (len(x) if hasattr(x, "__len__") else 1000) if batches else 1
+        with closing(EngineKeeper()) as keeper, training.session(keeper, 3 * len(numbers) * known):
+            if batches is None:
+                training.fit(
+                    first,
+                    numbers,
+                    validation and validation.beside(first),
+                    batch,
+                    shuffle=shuffle,
+                    steps=steps,
+                )
+            else:
+                runs = partial(batches.epoch, joined=not training.by_batch)
+                training.fit(
+                    runs, numbers, validation and validation.beside(first), batch, shuffle=False
+                )
+        return self.history
+
+    def train_on_batch(
+        self,
+        x: Any,
+        y: Any,
+        sample_weight: Any = None,
+        class_weight: dict[int, float] | None = None,
+        return_dict: bool = False,
+        *,
+        mask: Any = None,
+    ) -> Any:
+        """Take one step. Returns the loss before it and, as `evaluate` does, any metrics."""
+        samples = self._examples(x, y, sample_weight, mask, class_weight)
+        training = Training(self, samples)
+        with training.session(self._keeper, 3), training.engine.holding(samples.data):
+            metrics = training.metrics(samples, whole=True)
+            # A power of two, so that few sizes of batch need kernels of their own.
+            batch = 1 << (samples.count - 1).bit_length()
+            ((count, total),) = training.run(samples, batch, shuffle=False)
+        return _answer({"loss": total / count} | metrics, return_dict)
+
+    # Use.
+
+    def evaluate(
+        self,
+        x: Any,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        sample_weight: Any = None,
+        *,
+        mask: Any = None,
+        return_dict: bool = False,
+    ) -> Any:
+        """The loss, or a list of it and the metrics. `batch_size` changes nothing."""
+        if y is None and not hasattr(x, "shape"):
+            batches = [
+                samples
+                for samples, _ in feeding.Batches(x, self._examples, None).epoch(joined=True)
+            ]
+        else:
+            batches = [self._examples(x, y, sample_weight, mask)]
+        first, metrics = batches[0], self._compiled().metrics
+        with self._engine(first, len(batches)) as engine:
+            logs = running.scores_of(
+                engine, [s.beside(first) for s in batches], self._objective(first), metrics
+            )
+        logs["loss"] += first.lowered.penalty(first.lowered.flat(np.dtype(np.float64)))
+        if verbose not in (0, "auto"):
+            print(logged(logs))
+        return _answer(logs, return_dict)
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: int | str = "auto",
+        *,
+        mask: Any = None,
+    ) -> Any:
+        """The outputs, on the device of `x`, with zeros at masked steps.
+
+        `batch_size` and `verbose` change nothing.
+        """
+        samples = self._samples(x, mask)
+        with self._engine(samples, 1) as engine:
+            plan = prediction_plan(samples.lowered.predictor(), running.batch_for(engine, samples))
+            return running.output(engine, plan, samples, samples.output_shape, self._dtype)
+
+    __call__ = predict
+
+    # Storing.
+
+    def get_config(self) -> dict[str, Any]:
+        """The structure, as plain data, from which `from_config` makes a model with new weights."""
+        seed = self.random_state if isinstance(self.random_state, int) else None
+        return {
+            "name": self.name,
+            "layers": self._described_layers(),
+            "device": self.device,
+            "precision": self.precision,
+            "random_state": seed,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        arguments = dict(config, layers=cls._layers_from(config["layers"]))
+        return cls(**arguments)
+
+    def save(self, filepath: str | os.PathLike[str]) -> None:
+        """The same as `densekit.save`."""
+        from densekit._models.persistence import save  # which imports this class
+
+        save(self, filepath)
+
+    def _move(self, device: str) -> None:
+        self.device = device
+        if device in ("cpu", "reference") and self.precision in select.GPU_PRECISIONS:
+            self.precision = "auto"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from densekit._models.sequential import storing  # which imports this class
+
+        return type(self), (), (self.get_config(), storing.state_of(self))
+
+    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+        from densekit._models.sequential import storing
+
+        vars(self).update(vars(storing.rebuilt(*state)))
+
+
+def _answer(logs: Logs, as_dict: bool) -> Any:
+    return logs if as_dict else list(logs.values()) if len(logs) > 1 else logs["loss"]
