@@ -7,8 +7,10 @@ It checks their indexing, barriers and copies where there is no GPU. It is no su
 import ctypes
 import platform
 import shutil
+import struct
 import subprocess
 import weakref
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -35,7 +37,7 @@ class Device:
     def __init__(self, folder):
         self.folder = folder
         self.allocated_bytes = self.peak_bytes = 0
-        self.blas = SimpleNamespace(prepare=Matmul)
+        self.blas = SimpleNamespace(prepare=Matmul, prepare_stacked=partial(StackedMatmul, self))
         self._kernels = {}
         self._table = np.insert(sigmoid_table(), 0, len(sigmoid_table()))
         self.sigmoid_texture = self._table.ctypes.data
@@ -55,7 +57,7 @@ class Device:
             for i, (source, name) in enumerate(missing):
                 include, body = source.split("\n", 1)
                 kernel = f"k{i}::phase{i}" if name == "phase" else name
-                body = body.replace("DK_KERNEL(phase", f"DK_KERNEL(phase{i}")
+                body = body.replace("_KERNEL(phase", f"_KERNEL(phase{i}")
                 lines += [include, f"namespace k{i} {{ {body} }}"]
                 lines += [
                     f'extern "C" void entry{i}(const void *a) {{ call_kernel({kernel}, a); }}'
@@ -65,6 +67,13 @@ class Device:
             library = self._build(path, f"-I{HERE}", f"-I{NATIVE}", "-Wl,-Bsymbolic")
             self._kernels.update({key: library[f"entry{i}"] for i, key in enumerate(missing)})
         return [self._kernels[entry[:2]] for entry in wanted]
+
+    def launcher(self, kernel, blocks, shared_bytes, pointers, numbers):
+        def launch(stream, *addresses):
+            argument = struct.pack(f"={pointers}Q{len(numbers)}q", *addresses, *numbers)
+            Stream(self).launch(kernel, blocks, shared_bytes, argument)
+
+        return launch
 
     def free_bytes(self):
         return (1 << 30) - self.allocated_bytes
@@ -91,6 +100,8 @@ class Allocation:
 
 
 class Stream:
+    handle = 0
+
     def __init__(self, device):
         self.device = device
         self._recording = None
@@ -171,3 +182,42 @@ class Matmul:
             matrix(out, p.m, p.n, p.out.ld, out_type)[:] = sums
 
         stream.enqueue(work)
+
+
+class StackedMatmul:
+    """Reads each stack as cuBLAS does: by its `ld`, its orientation and its matrices' spacing."""
+
+    workspace_bytes = 512
+
+    def __init__(self, device, call):
+        self.device, self.call = device, call
+
+    @staticmethod
+    def _array(pointer, stack):
+        dtype = np.dtype(np.uint16 if stack.dtype == "bfloat16" else stack.dtype)
+        assert pointer % stack.alignment == 0
+        shape = stack.matrices.size, stack.rows.size, stack.columns.size
+        steps = stack.matrices.stride, *((stack.ld, 1) if stack.by_rows else (1, stack.ld))
+        assert stack.ld >= shape[2 if stack.by_rows else 1]
+        assert stack.matrices.stride >= 0
+        strides = [step * dtype.itemsize for step in steps]
+        return np.lib.stride_tricks.as_strided(memory(pointer, 1, dtype), shape, strides)
+
+    @staticmethod
+    def _widened(values):
+        if values.dtype == np.uint16:
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float64)
+
+    @np.errstate(all="ignore")
+    def run(self, stream, a, b, bias, out, workspace):
+        Stream(self.device).synchronize()
+        call, result = self.call, self._array(out, self.call.out)
+        memory(workspace, self.workspace_bytes)[:] = 0xFF
+        sums = self._widened(self._array(a, call.a)) @ self._widened(self._array(b, call.b))
+        if call.bias:
+            sums += self._widened(memory(bias, sums.shape[-1], result.dtype))
+        sums = np.maximum(sums, 0) if call.relu else sums
+        if result.dtype == np.uint16:
+            sums = (sums.astype(np.float32).view(np.uint32) + 0x8000) >> 16
+        result[:] = sums

@@ -85,20 +85,31 @@ def open_engine(network: Architecture, device: str, precision: str) -> Engine:
     if ordinal is None:
         native = device == "cpu" and builds.why_missing() is None
         return (NativeEngine if native else ReferenceEngine)(network, precision)
-    gpu = _gpu(ordinal, device)
-    if precision in GPU_PRECISIONS and gpu.arch < 80:
-        raise DeviceError(f'{gpu.name} has no tensor cores for "{precision}". Use "float32".')
+    gpu = open_gpu(ordinal, device, precision)
     from densekit._engines.cuda.engine import GraphEngine
 
     return GraphEngine(network, precision, gpu)
 
 
-def borrow(array: Any, name: str) -> DeviceArray | None:
-    """A view of `array`, if that is in a GPU's memory."""
+def open_gpu(ordinal: int, device: str, precision: str) -> Any:
+    """The `Device` of that number, which `device` led to, if it can multiply in `precision`."""
+    gpu = _gpu(ordinal, device)
+    if precision in GPU_PRECISIONS and gpu.arch < 80:
+        raise DeviceError(f'{gpu.name} has no tensor cores for "{precision}". Use "float32".')
+    return gpu
+
+
+def gpu_of(array: Any) -> int | None:
+    """The number of the GPU whose memory holds `array`, if one does."""
     if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
         return None
     kind, ordinal = array.__dlpack_device__()
-    if kind not in _DLPACK_GPU_KINDS:
+    return ordinal if kind in _DLPACK_GPU_KINDS else None
+
+
+def borrow(array: Any, name: str) -> DeviceArray | None:
+    """A view of `array`, if that is in a GPU's memory."""
+    if (ordinal := gpu_of(array)) is None:
         return None
     _gpu(ordinal, f"cuda:{ordinal}")
     from densekit._engines.cuda.dlpack import BorrowedArray

@@ -9,13 +9,39 @@ import numpy as np
 from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
 
-from densekit._engines.cuda.driver import Allocation, get_device
+from densekit._engines.cuda.driver import Allocation, Device, Stream, get_device
 from densekit._engines.cuda.transfer import Scratch, run_array_kernel
 from densekit._engines.records import pack_matrix
 from densekit._plan.inputs import SOURCE_TYPES, DeviceArray
 from densekit._typing import Array
 
 _SLABS = 64  # as in `summarise_columns`
+
+
+def library_of(array: Any) -> Any:
+    """The module whose `from_dlpack` makes arrays like this one, if there is one."""
+    if hasattr(array, "__array_namespace__"):
+        return array.__array_namespace__()
+    return sys.modules.get(type(array).__module__.partition(".")[0])
+
+
+def view_on(stream: Stream, array: Any) -> Any:
+    """A view of an array. Its library makes `stream` wait for whatever is still writing it."""
+    if hasattr(array, "detach"):  # PyTorch will not export a tensor that records gradients
+        array = array.detach()
+    with stream.device.current():
+        return StridedMemoryView.from_dlpack(array, int(stream.handle))
+
+
+def export(
+    device: Device, library: Any, memory: Allocation, shape: tuple[int, ...], dtype: np.dtype[Any]
+) -> Any:
+    """An array of `library` that owns `memory`."""
+    with device.current():
+        buffer = Buffer.from_handle(memory.pointer, memory.size, owner=memory)
+        view = StridedMemoryView.from_buffer(buffer, shape, dtype=dtype)
+        convert = getattr(library, "from_dlpack", None)
+        return convert(view) if convert else view
 
 
 @final
@@ -25,13 +51,9 @@ class BorrowedArray(DeviceArray):
     def __init__(self, array: Any, ordinal: int, name: str) -> None:
         self.ordinal = ordinal
         self._device = get_device(ordinal)
-        self._library = type(array).__module__.partition(".")[0]
-        self._namespace = getattr(array, "__array_namespace__", None)
-        if hasattr(array, "detach"):  # PyTorch will not export a tensor that records gradients
-            array = array.detach()
-        with closing(self._device.stream()) as stream, self._device.current():
-            # The producer makes this stream wait for whatever is still writing the array.
-            self._view = view = StridedMemoryView.from_dlpack(array, int(stream.handle))
+        self._library = library_of(array)
+        with closing(self._device.stream()) as stream:
+            self._view = view = view_on(stream, array)
             stream.synchronize()
         try:
             self.dtype = np.dtype(np.uint8 if view.dtype == np.bool_ else view.dtype)
@@ -80,19 +102,11 @@ class BorrowedArray(DeviceArray):
 
     def allocate_like(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, Any]:
         memory = self._device.allocate(math.prod(shape) * dtype.itemsize, "The results")
-        return memory.pointer, lambda: self._export(memory, shape, dtype)
+        return memory.pointer, lambda: export(self._device, self._library, memory, shape, dtype)
 
     def upload_like(self, array: Array) -> Any:
-        pointer, export = self.allocate_like(array.shape, array.dtype)
+        pointer, finish = self.allocate_like(array.shape, array.dtype)
         with closing(self._device.stream()) as stream:
             stream.upload(pointer, array)
             stream.synchronize()
-        return export()
-
-    def _export(self, memory: Allocation, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        with self._device.current():
-            buffer = Buffer.from_handle(memory.pointer, memory.size, owner=memory)
-            view = StridedMemoryView.from_buffer(buffer, shape, dtype=dtype)
-            library = self._namespace() if self._namespace else sys.modules.get(self._library)
-            convert = getattr(library, "from_dlpack", None)
-            return convert(view) if convert else view
+        return finish()

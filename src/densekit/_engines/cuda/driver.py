@@ -6,6 +6,7 @@ libraries in the process are not disturbed.
 
 import ctypes
 import os
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -147,6 +148,10 @@ class Device:
         with self.current():
             return _checked(function, *arguments)
 
+    def is_current(self) -> bool:
+        status, context = cu.cuCtxGetCurrent()
+        return not status and int(context) == int(self._context)
+
     def releaser(self, owner: object, release: Callable[[], object]) -> Callable[[], object]:
         """A function that calls `release` once: when it is called, or when `owner` is dropped."""
 
@@ -177,6 +182,33 @@ class Device:
             for (source, name, shared_bytes), code in zip(missing, cubins, strict=True):
                 self._kernels[source, name] = self._load(code, name, shared_bytes)
         return [self._kernels[entry[:2]] for entry in wanted]
+
+    def launcher(
+        self, kernel: Any, blocks: int, shared_bytes: int, pointers: int, numbers: Sequence[int]
+    ) -> Callable[..., None]:
+        """A function of a raw stream and that many addresses, which launches `kernel` at once.
+
+        The kernel's one argument is a struct of the addresses and then `numbers`, in 64 bits each.
+        """
+        argument = (ctypes.c_int64 * (pointers + len(numbers)))(*[0] * pointers, *numbers)
+        table = ctypes.pointer(argument)
+        write, lock = struct.Struct(f"={pointers}Q").pack_into, threading.Lock()
+        is_current, start, address = self.is_current, cu.cuLaunchKernel, ctypes.addressof
+
+        def launch(stream: int, *addresses: int) -> None:
+            if not is_current():
+                with self.current():
+                    return launch(stream, *addresses)
+            with lock:
+                write(argument, 0, *addresses)
+                (status,) = start(
+                    kernel, blocks, 1, 1, THREADS, 1, 1, shared_bytes, stream, address(table), 0
+                )
+            if status:
+                raise DeviceError(f"cuLaunchKernel failed with {status.name}.")
+            return None
+
+        return launch
 
     def _load(self, code: bytes, name: str, shared_bytes: int) -> Any:
         kernel = self.call(

@@ -1,0 +1,1 @@
+"""The GPU's side of `densekit.ops`. Importing it needs none of NVIDIA's packages."""

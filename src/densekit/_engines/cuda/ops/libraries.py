@@ -1,0 +1,149 @@
+"""PyTorch's and CuPy's arrays, without DLPack, which takes longer than a small product does.
+
+Results come from the library's own allocator and work goes on its current stream, just as for its
+own operations, so nothing has to wait. A library is found among the modules that its user imported.
+"""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import Any, final
+
+import numpy as np
+
+from densekit._engines.cuda.ops.problem import ALIGNMENT, Operand
+from densekit._engines.cuda.ops.program import Program
+from densekit._typing import Array
+
+#: Takes the addresses of a, b and the bias, and returns the result.
+Call = Callable[[int, int, int], Any]
+
+
+class Library(ABC):
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    @abstractmethod
+    def look(self, array: Any) -> tuple[Hashable, int]:
+        """An array's signature, which holds all that a program depends on, and its address."""
+
+    @abstractmethod
+    def describe(self, signature: Any) -> tuple[Operand, int | None]:
+        """What a signature says, and the array's GPU, if it is on one."""
+
+    @abstractmethod
+    def upload(self, array: Array, ordinal: int) -> Any: ...
+
+    @abstractmethod
+    def bind(self, program: Program) -> Call: ...
+
+
+@final
+class Torch(Library):
+    def look(self, array: Any) -> tuple[Hashable, int]:
+        pointer = array.data_ptr()
+        return (
+            array.shape,
+            array.stride(),
+            array.dtype,
+            array.get_device(),
+            pointer % ALIGNMENT,
+        ), pointer
+
+    def describe(self, signature: Any) -> tuple[Operand, int | None]:
+        shape, strides, dtype, ordinal, offset = signature
+        operand = Operand(tuple(shape), strides, str(dtype).removeprefix("torch."), not offset)
+        return operand, None if ordinal < 0 else ordinal
+
+    def upload(self, array: Array, ordinal: int) -> Any:
+        return self._module.from_numpy(array.copy()).to(f"cuda:{ordinal}")
+
+    def bind(self, program: Program) -> Call:
+        torch, ordinal = self._module, program.ordinal
+        run, shape, scratch_bytes = program.run, program.shape, program.scratch_bytes
+        # `new_empty` is quicker than `empty`, which has a type and a device to parse.
+        new_result, new_bytes = (
+            torch.empty(0, dtype=getattr(torch, name), device=f"cuda:{ordinal}").new_empty
+            for name in (program.dtype, "uint8")
+        )
+        current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
+            lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
+        )
+
+        def call(a: int, b: int, bias: int) -> Any:
+            out = new_result(shape)
+            if scratch_bytes:
+                scratch = new_bytes(scratch_bytes)
+                run(current_stream(ordinal), a, b, bias, out.data_ptr(), scratch.data_ptr())
+            else:
+                run(current_stream(ordinal), a, b, bias, out.data_ptr())
+            return out
+
+        return call
+
+
+@final
+class CuPy(Library):
+    def look(self, array: Any) -> tuple[Hashable, int]:
+        pointer, ordinal = array.data.ptr, array.data.device_id
+        return (array.shape, array.strides, array.dtype, ordinal, pointer % ALIGNMENT), pointer
+
+    def describe(self, signature: Any) -> tuple[Operand, int | None]:
+        shape, steps, dtype, ordinal, offset = signature
+        if any(step % dtype.itemsize for step in (*steps, offset)):
+            raise ValueError(f"An array of shape {shape} has misaligned elements. Copy it first.")
+        strides = tuple(step // dtype.itemsize for step in steps)
+        return Operand(shape, strides, dtype.name, not offset), ordinal
+
+    def upload(self, array: Array, ordinal: int) -> Any:
+        with self._module.cuda.Device(ordinal):
+            return self._module.asarray(array)
+
+    def bind(self, program: Program) -> Call:
+        cupy, ordinal, dtype = self._module, program.ordinal, np.dtype(program.dtype)
+
+        def call(a: int, b: int, bias: int) -> Any:
+            if cupy.cuda.runtime.getDevice() != ordinal:
+                with cupy.cuda.Device(ordinal):
+                    return call(a, b, bias)
+            out, stream = cupy.ndarray(program.shape, dtype), cupy.cuda.get_current_stream(ordinal)
+            if program.scratch_bytes:
+                scratch = cupy.cuda.alloc(program.scratch_bytes)
+                program.run(stream.ptr, a, b, bias, out.data.ptr, scratch.ptr)
+            else:
+                program.run(stream.ptr, a, b, bias, out.data.ptr)
+            return out
+
+        return call
+
+
+_DIRECT: dict[str, tuple[str, Callable[[Any], Library]]] = {
+    "torch": ("Tensor", Torch),
+    "cupy": ("ndarray", CuPy),
+}
+
+
+def common_library(arrays: Sequence[Any]) -> Library | None:
+    """The library of some GPU arrays, if it is one of those above."""
+    names = sorted({_library_name(array) for array in arrays})
+    if not _DIRECT.keys() & names:
+        return None
+    if len(names) > 1:
+        raise TypeError(
+            f"The GPU arrays belong to {' and '.join(names)}. Bring them into one library, with "
+            "its from_dlpack."
+        )
+    return _open(names[0])
+
+
+def _library_name(array: Any) -> str:
+    for name, (kind, _) in _DIRECT.items():
+        if isinstance(array, getattr(sys.modules.get(name), kind, ())):
+            return name
+    return type(array).__module__.partition(".")[0]
+
+
+@cache
+def _open(name: str) -> Library:
+    return _DIRECT[name][1](sys.modules[name])

@@ -1,0 +1,1 @@
+"""What `densekit.ops` does on every device: its rules, NumPy, and the choice of a device."""
