@@ -162,7 +162,7 @@ def small() -> None:
                 "`torch.matmul`": partial(torch.matmul, a, b),
             }
             errors = {name: checked(name, work(), want, precision) for name, work in works.items()}
-            columns = in_turns(works, 1000, 15), in_turns(works, 1, 501), without_python(works)
+            columns = in_turns(works, 200, 51), in_turns(works, 1, 501), without_python(works)
             for name, error in errors.items():
                 times = " | ".join(f"{column[name]:.1f}" for column in columns)
                 print(f"| {name} | {precision} | {times} | {error:.0e} |")
@@ -224,7 +224,7 @@ def routes() -> None:
                 }
                 for name, work in works.items():
                     checked(name, work(), a.double() @ b.double(), precision)
-                times, alone = in_turns(works, 100, 5), without_python(works, 20)
+                times, alone = in_turns(works, 50, 11), without_python(works, 20)
             aligned = all(side * a.element_size() % 16 == 0 for side in (n, k))
             library = tuning.uses_library(count, Shape(m, n, k), target, aligned=aligned)
             chosen = "cuBLAS" if library else "kernel"

@@ -213,6 +213,7 @@ class StackedMatmul:
     def run(self, stream, a, b, bias, out, workspace):
         Stream(self.device).synchronize()
         call, result = self.call, self._array(out, self.call.out)
+        assert call.out.by_rows
         memory(workspace, self.workspace_bytes)[:] = 0xFF
         sums = self._widened(self._array(a, call.a)) @ self._widened(self._array(b, call.b))
         if call.bias:

@@ -2,11 +2,14 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import pytest
 
 from densekit import ops
+from densekit._engines.cuda.ops import libraries
+from densekit._ops import dispatch
 from tests.ops.cases import ROOM, SHAPES, VIEWS, assert_close, draw, expected
 
 pytestmark = pytest.mark.gpu
@@ -143,6 +146,28 @@ def test_threads_share_a_program(torch, route):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(work, biases)) == [[0], [1], [2], [3]]
+
+
+def test_another_context_may_be_current(torch, route):
+    from cuda.bindings import driver as cu
+
+    a = torch.ones(8, 8, device="cuda")
+    ops.matmul(a, a).zero_()  # the next result takes this memory
+    _, other = cu.cuCtxCreate(None, 0, 0)
+    try:
+        got = ops.matmul(a, a)
+        assert int(cu.cuCtxGetCurrent()[1]) == int(other)
+    finally:
+        cu.cuCtxDestroy(other)
+    assert got.sum().item() == 8**3
+
+
+def test_pytorch_s_public_functions_do_as_well(torch, route, monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.guards, "_empty_strided_cuda")
+    monkeypatch.setattr(libraries, "_open", cache(libraries._open.__wrapped__))
+    monkeypatch.setattr(dispatch, "_direct", {})
+    a = torch.ones(8, 8, device="cuda")
+    assert ops.matmul(a, a, precision="bf16").sum().item() == 8**3
 
 
 def test_a_result_owns_its_memory(library, gpu):

@@ -133,3 +133,19 @@ def test_large_and_lopsided_shapes(route, precision):
         got = ops.matmul(a, b, device="cuda", precision=precision)
         assert_close(got, expected(a, b), precision)
         np.testing.assert_array_equal(got, ops.matmul(a, b, device="cuda", precision=precision))
+
+
+def test_random_layouts(cuda, route):
+    """Sides of 1, and strides of 0 and below, in every combination that chance gives."""
+    rng = np.random.default_rng(0)
+
+    def view(shape):
+        order = rng.permutation(len(shape))
+        room = rng.uniform(-1, 1, [2 * shape[axis] + 2 for axis in order]).astype(np.float32)
+        cuts = [slice(None, None, rng.choice([1, 1, 1, 2, -1])) for _ in shape]
+        return room.transpose(np.argsort(order))[tuple(cuts)][tuple(map(slice, shape))]
+
+    for _ in range(60):
+        m, n, k = (int(side) for side in rng.choice([1, 3, 8, 35], 3))
+        a, b = (view((*rng.choice([1, 2], 2).tolist(), *sides)) for sides in ((m, k), (k, n)))
+        assert_close(_guarded(cuda, a, b, "tf32"), expected(a, b), "tf32")

@@ -37,6 +37,8 @@ def export(
     device: Device, library: Any, memory: Allocation, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> Any:
     """An array of `library` that owns `memory`."""
+    if dtype.name == "bfloat16":  # which cuda.core reads but does not export
+        return export(device, library, memory, shape, np.dtype(np.uint16)).view(dtype=dtype)
     with device.current():
         buffer = Buffer.from_handle(memory.pointer, memory.size, owner=memory)
         view = StridedMemoryView.from_buffer(buffer, shape, dtype=dtype)

@@ -39,6 +39,14 @@ def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
+def _launch_config(blocks: int, shared_bytes: int, stream: Any) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.blockDimX = blocks, THREADS
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
+    return config
+
+
 def device_count() -> int:
     """The number of GPUs. Raises `DeviceError`, with the reason, if none can be used."""
     try:
@@ -191,22 +199,19 @@ class Device:
         The kernel's one argument is a struct of the addresses and then `numbers`, in 64 bits each.
         """
         argument = (ctypes.c_int64 * (pointers + len(numbers)))(*[0] * pointers, *numbers)
-        table = ctypes.pointer(argument)
+        table, config = ctypes.pointer(argument), _launch_config(blocks, shared_bytes, 0)
         write, lock = struct.Struct(f"={pointers}Q").pack_into, threading.Lock()
-        is_current, start, address = self.is_current, cu.cuLaunchKernel, ctypes.addressof
+        start, address_of, last_stream = cu.cuLaunchKernelEx, ctypes.addressof, 0
 
         def launch(stream: int, *addresses: int) -> None:
-            if not is_current():
-                with self.current():
-                    return launch(stream, *addresses)
+            nonlocal last_stream
             with lock:
                 write(argument, 0, *addresses)
-                (status,) = start(
-                    kernel, blocks, 1, 1, THREADS, 1, 1, shared_bytes, stream, address(table), 0
-                )
-            if status:
-                raise DeviceError(f"cuLaunchKernel failed with {status.name}.")
-            return None
+                if stream != last_stream:
+                    config.hStream = last_stream = stream
+                # The driver refuses a kernel outside its own context, which is seldom the case.
+                if start(config, kernel, address_of(table), 0)[0]:
+                    self.call(start, config, kernel, address_of(table), 0)
 
         return launch
 
@@ -278,10 +283,7 @@ class Stream:
         self, kernel: Any, blocks: int, shared_bytes: int, argument: bytes, *, overlap: bool = False
     ) -> None:
         """Runs a kernel of one struct argument; with `overlap`, before the last one has ended."""
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.blockDimX = blocks, THREADS
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes, config.hStream = shared_bytes, self.handle
+        config = _launch_config(blocks, shared_bytes, self.handle)
         if overlap:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

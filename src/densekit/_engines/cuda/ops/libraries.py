@@ -7,12 +7,12 @@ own operations, so nothing has to wait. A library is found among the modules tha
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, final
 
 import numpy as np
 
-from densekit._engines.cuda.ops.problem import ALIGNMENT, Operand
+from densekit._engines.cuda.ops.problem import ALIGNMENT, Operand, packed_strides
 from densekit._engines.cuda.ops.program import Program
 from densekit._typing import Array
 
@@ -42,14 +42,8 @@ class Library(ABC):
 @final
 class Torch(Library):
     def look(self, array: Any) -> tuple[Hashable, int]:
-        pointer = array.data_ptr()
-        return (
-            array.shape,
-            array.stride(),
-            array.dtype,
-            array.get_device(),
-            pointer % ALIGNMENT,
-        ), pointer
+        at = array.data_ptr()
+        return (array.shape, array.stride(), array.dtype, array.get_device(), at % ALIGNMENT), at
 
     def describe(self, signature: Any) -> tuple[Operand, int | None]:
         shape, strides, dtype, ordinal, offset = signature
@@ -60,27 +54,39 @@ class Torch(Library):
         return self._module.from_numpy(array.copy()).to(f"cuda:{ordinal}")
 
     def bind(self, program: Program) -> Call:
-        torch, ordinal = self._module, program.ordinal
-        run, shape, scratch_bytes = program.run, program.shape, program.scratch_bytes
-        # `new_empty` is quicker than `empty`, which has a type and a device to parse.
-        new_result, new_bytes = (
-            torch.empty(0, dtype=getattr(torch, name), device=f"cuda:{ordinal}").new_empty
-            for name in (program.dtype, "uint8")
-        )
-        current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None) or (
-            lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream
-        )
+        torch, ordinal, shape = self._module, program.ordinal, program.shape
+        run, scratch_shape = program.run, (program.scratch_bytes,)
+        strides, dtype = packed_strides(shape), getattr(torch, program.dtype)
+        needs_scratch = program.scratch_bytes > 0
+        current_device, current_stream, empty = self._shortcuts
 
         def call(a: int, b: int, bias: int) -> Any:
-            out = new_result(shape)
-            if scratch_bytes:
-                scratch = new_bytes(scratch_bytes)
+            if current_device() != ordinal:
+                with torch.cuda.device(ordinal):
+                    return call(a, b, bias)
+            out = empty(shape, strides, dtype)
+            if needs_scratch:
+                scratch = empty(scratch_shape, (1,), torch.uint8)
                 run(current_stream(ordinal), a, b, bias, out.data_ptr(), scratch.data_ptr())
             else:
                 run(current_stream(ordinal), a, b, bias, out.data_ptr())
             return out
 
         return call
+
+    @cached_property
+    def _shortcuts(self) -> tuple[Callable[..., Any], ...]:
+        """What PyTorch's compiled code calls, microseconds quicker than the public functions."""
+        torch = self._module
+        try:
+            empty = torch._C._dynamo.guards._empty_strided_cuda
+            return torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream, empty
+        except AttributeError:
+            return (
+                torch.cuda.current_device,
+                lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream,
+                lambda shape, _, dtype: torch.empty(shape, dtype=dtype, device="cuda"),
+            )
 
 
 @final

@@ -56,8 +56,10 @@ class Stack(NamedTuple):
 
 def runs_along(axis: Axis, other: Axis) -> bool:
     """Whether `axis` is the better of a matrix's two to read along."""
-    if axis.size == 1 or other.size == 1:
-        return axis.stride == 1 if axis.size > 1 else other.size == 1 or other.stride != 1
+    if axis.size == 1:
+        return axis.stride == 1 or other.size == 1 or other.stride != 1
+    if other.size == 1:
+        return axis.stride == 1
     return abs(axis.stride) <= abs(other.stride)
 
 

@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 
 class LibraryCall(NamedTuple):
-    """A product by cuBLAS, which can add a packed row of biases in the type of `out`."""
+    """A product by cuBLAS into rows, to which it can add a packed row in the type of `out`."""
 
     a: Stack
     b: Stack
