@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 
 from densekit import ops
+from densekit._engines import select
 from densekit._engines.cuda.ops import tuning
 from densekit._engines.cuda.tuning import Shape, Target, ceil_div
 from densekit._ops import dispatch
@@ -240,6 +241,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=list(parts), help="by default, small and large")
     part = parser.parse_args().part
+    if reason := select.why_no_gpu():
+        parser.error(f"it needs an NVIDIA GPU, but {reason}")
+    print(select.describe_gpus()[0])
     for name in [part] if part else ["small", "large"]:
         print(f"\n{parts[name].__doc__}\n")
         parts[name]()

@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from densekit import DeviceError, ops
+from densekit._engines import select
 from densekit._math.activations import ACTIVATIONS
 from tests.ops.cases import FORMULAS, SHAPES, assert_close, draw, expected
 
@@ -96,3 +98,28 @@ def test_the_cpu_needs_neither_nvidia_s_packages_nor_a_peer():
         "assert not {'cuda.bindings', 'nvmath', 'torch', 'jax', 'cupy'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+class _OnGpu:
+    def __init__(self, ordinal):
+        self.__dlpack_device__ = lambda: (2, ordinal)
+
+
+def test_gpu_arrays_are_never_moved_to_another_device(no_gpu):
+    with pytest.raises(ValueError, match="a is on cuda:0, but b is on cuda:1"):
+        ops.matmul(_OnGpu(0), _OnGpu(1))
+    for device in ("cpu", "cuda:0"):
+        with pytest.raises(ValueError, match=f'b is on cuda:1, but device is "{device}"'):
+            ops.matmul([1], _OnGpu(1), device=device)
+    with pytest.raises(DeviceError, match="no NVIDIA driver"):
+        ops.matmul(_OnGpu(0), _OnGpu(0))
+
+
+def test_an_old_gpu_refuses_what_it_cannot_do(monkeypatch):
+    old = Mock(arch=75)
+    old.name = "A T4"
+    monkeypatch.setattr(select, "_gpu", lambda *_: old)
+    with pytest.raises(DeviceError, match='A T4 has no tensor cores for "bf16"'):
+        ops.matmul([1.0], [1.0], device="cuda", precision="bf16")
+    with pytest.raises(DeviceError, match="A T4 is too old for 16-bit arrays"):
+        ops.matmul(np.ones(1, np.float16), [1.0], device="cuda")

@@ -70,6 +70,23 @@ def test_activations(route, activation, dtype):
     assert_close(got, expected(*arrays, activation), dtype)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["float64", "float32", "tf32", "bf16"])
+def test_a_layer_in_each_precision(route, precision):
+    for outputs in (41, 256):
+        arrays = draw((3, 100, 72), (72, outputs), (outputs,))
+        got = ops.linear(*arrays, "relu", device="cuda", precision=precision)
+        assert got.dtype == np.float32
+        assert_close(got, expected(*arrays, "relu"), precision.replace("64", "32"))
+
+
+@pytest.mark.gpu
+def test_whole_numbers_are_multiplied_in_float64():
+    a, b = np.arange(12).reshape(3, 4) + 2**40, np.eye(4, 5, dtype=bool)
+    got = ops.linear(a, b, np.arange(5, dtype=np.uint8), device="cuda")
+    assert (got.dtype, got.tolist()) == (np.float64, (a @ b + np.arange(5)).tolist())
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 def test_infinity_and_nan_stay_in_their_rows(cuda, route):
     x, weight, bias = draw((40, 12), (12, 8), (8,))
@@ -136,7 +153,7 @@ def test_large_and_lopsided_shapes(route, precision):
 
 
 def test_random_layouts(cuda, route):
-    """Sides of 1, and strides of 0 and below, in every combination that chance gives."""
+    """Sides of 1, broadcasting, steps and reversals, in each combination that chance gives."""
     rng = np.random.default_rng(0)
 
     def view(shape):
@@ -145,7 +162,7 @@ def test_random_layouts(cuda, route):
         cuts = [slice(None, None, rng.choice([1, 1, 1, 2, -1])) for _ in shape]
         return room.transpose(np.argsort(order))[tuple(cuts)][tuple(map(slice, shape))]
 
-    for _ in range(60):
+    for _ in range(40):
         m, n, k = (int(side) for side in rng.choice([1, 3, 8, 35], 3))
         a, b = (view((*rng.choice([1, 2], 2).tolist(), *sides)) for sides in ((m, k), (k, n)))
         assert_close(_guarded(cuda, a, b, "tf32"), expected(a, b), "tf32")

@@ -114,7 +114,7 @@ template <class C> struct Matmul {
     for (int slice = 0; slice < slices; slice++) {
       await_copies<C::stages - 2>();
       __syncthreads();
-      request(slice + C::stages - 1); // into the stage that was read before that barrier
+      request(slice + C::stages - 1);     // into the stage that was read before that barrier
 #pragma unroll(Precision::splits ? 1 : 2) // split operands leave no registers for a second step
       for (int i = 0; i < tile_k; i += warps_k * Precision::depth)
         own.add(left[slice], row0, right[slice], column0, i + part * Precision::depth);

@@ -9,13 +9,13 @@ from densekit._engines.cuda.tuning import Shape, Target, ceil_div
 STAGES = 4
 _SLICE_BYTES = 128  # of k, as in `Matmul`
 
-_CALL_NS = 16_000  # what the host spends on a product by cuBLAS
+_CALL_NS = 18_000  # what the host spends on a product by cuBLAS
 _KERNEL_NS = 2000
 _SINGLE_LOAD_NS = 0.075  # for each number that is not part of a 16-byte copy
 # By the side of a tile. float32 is split into three TF32 products.
 _BLOCK_NS = {32: 200, 64: 1000}
-_SLICE_NS = {32: 230, 64: 400}
-_SPLIT_SLICE_NS = {32: 290, 64: 800}
+_SLICE_NS = {32: 260, 64: 400}
+_SPLIT_SLICE_NS = {32: 310, 64: 800}
 
 
 def choose_tile(count: int, shape: Shape, target: Target) -> int:
