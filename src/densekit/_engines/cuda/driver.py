@@ -6,6 +6,7 @@ libraries in the process are not disturbed.
 
 import ctypes
 import os
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +37,14 @@ def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
         kind = MemoryError if status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
         raise kind(f"{function.__name__} failed with {status.name}.")
     return results[0] if len(results) == 1 else results
+
+
+def _launch_config(blocks: int, shared_bytes: int, stream: Any) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.blockDimX = blocks, THREADS
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
+    return config
 
 
 def device_count() -> int:
@@ -147,6 +156,10 @@ class Device:
         with self.current():
             return _checked(function, *arguments)
 
+    def is_current(self) -> bool:
+        status, context = cu.cuCtxGetCurrent()
+        return not status and int(context) == int(self._context)
+
     def releaser(self, owner: object, release: Callable[[], object]) -> Callable[[], object]:
         """A function that calls `release` once: when it is called, or when `owner` is dropped."""
 
@@ -177,6 +190,30 @@ class Device:
             for (source, name, shared_bytes), code in zip(missing, cubins, strict=True):
                 self._kernels[source, name] = self._load(code, name, shared_bytes)
         return [self._kernels[entry[:2]] for entry in wanted]
+
+    def launcher(
+        self, kernel: Any, blocks: int, shared_bytes: int, pointers: int, numbers: Sequence[int]
+    ) -> Callable[..., None]:
+        """A function of a raw stream and that many addresses, which launches `kernel` at once.
+
+        The kernel's one argument is a struct of the addresses and then `numbers`, in 64 bits each.
+        """
+        argument = (ctypes.c_int64 * (pointers + len(numbers)))(*[0] * pointers, *numbers)
+        table, config = ctypes.pointer(argument), _launch_config(blocks, shared_bytes, 0)
+        write, lock = struct.Struct(f"={pointers}Q").pack_into, threading.Lock()
+        start, address_of, last_stream = cu.cuLaunchKernelEx, ctypes.addressof, 0
+
+        def launch(stream: int, *addresses: int) -> None:
+            nonlocal last_stream
+            with lock:
+                write(argument, 0, *addresses)
+                if stream != last_stream:
+                    config.hStream = last_stream = stream
+                # The driver refuses a kernel outside its own context, which is seldom the case.
+                if start(config, kernel, address_of(table), 0)[0]:
+                    self.call(start, config, kernel, address_of(table), 0)
+
+        return launch
 
     def _load(self, code: bytes, name: str, shared_bytes: int) -> Any:
         kernel = self.call(
@@ -246,10 +283,7 @@ class Stream:
         self, kernel: Any, blocks: int, shared_bytes: int, argument: bytes, *, overlap: bool = False
     ) -> None:
         """Runs a kernel of one struct argument; with `overlap`, before the last one has ended."""
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.blockDimX = blocks, THREADS
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes, config.hStream = shared_bytes, self.handle
+        config = _launch_config(blocks, shared_bytes, self.handle)
         if overlap:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
