@@ -9,6 +9,7 @@ if _TYPE_CHECKING:
     from densekit._io.datasets import DataSplit, load_dataset
     from densekit._models.dbn.stack import DBN
     from densekit._models.dbn.tuned import DBNClassifier, DBNRegressor
+    from densekit._models.export.entry import to_onnx
     from densekit._models.mlp.classifier import MLPClassifier
     from densekit._models.mlp.regressor import MLPRegressor
     from densekit._models.persistence import load, save
@@ -33,6 +34,7 @@ __all__ = [
     "load_dataset",
     "nn",
     "save",
+    "to_onnx",
 ]
 __version__ = "0.1.0"
 
@@ -52,6 +54,7 @@ _HOMES = {
     "load": "_models.persistence",
     "load_dataset": "_io.datasets",
     "save": "_models.persistence",
+    "to_onnx": "_models.export.entry",
 }
 
 

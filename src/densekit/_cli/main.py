@@ -48,6 +48,11 @@ class Scaling(StrEnum):
     none = "none"
 
 
+class Real(StrEnum):
+    float32 = "float32"
+    float64 = "float64"
+
+
 @app.callback(invoke_without_command=True)
 def _root(version: Annotated[bool, option("Print the version.", "--version")] = False) -> None:
     if version:
@@ -137,6 +142,19 @@ def evaluate(
 
     _check_targets(target, labels)
     applying.evaluate(model, data, target, labels, device=device, as_json=as_json)
+
+
+@app.command()
+def export(
+    model: Model,
+    output: Annotated[Path, option("The ONNX file to write.", "--output", "-o")],
+    mask: Annotated[bool, option("Give a Sequential an input that masks steps.", "--mask")] = False,
+    dtype: Annotated[Real, option("The type of inputs, weights and outputs.")] = Real.float32,
+) -> None:
+    """Write a model as an ONNX file. This needs the onnx extra."""
+    from densekit._cli import exporting
+
+    exporting.export(model, output, mask=mask, dtype=dtype.value)
 
 
 @app.command()

@@ -1,0 +1,19 @@
+"""`densekit export`."""
+
+from pathlib import Path
+
+from densekit._cli.data import check_output, say
+from densekit._models.export.entry import EXPORTABLE, refusal, to_onnx
+from densekit._models.persistence import load
+
+
+def export(path: Path, output: Path, *, mask: bool, dtype: str) -> None:
+    model = load(path, device="cpu")
+    if not isinstance(model, EXPORTABLE):
+        raise ValueError(refusal(model))
+    check_output(output, path)
+    try:
+        to_onnx(model, output, mask=mask, dtype=dtype)
+    except ImportError as error:
+        raise ValueError(str(error)) from error
+    say(f"Wrote {output}")
