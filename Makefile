@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The cuda extra is added where there is an NVIDIA GPU.
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
-NATIVE := $(wildcard src/densekit/_native/*/* tests/emulator/*.cpp tests/emulator/cuda/*)
-SANITIZED := tests/engines/test_cuda.py tests/engines/test_conformance.py tests/engines/test_gibbs.py -m gpu \
+NATIVE := $(wildcard src/densekit/_native/*/* tests/emulator/*.cpp tests/emulator/cuda/* benchmarks/*.cuh)
+SANITIZED := tests/engines/test_cuda.py tests/engines/test_conformance.py tests/engines/test_gibbs.py \
+	tests/engines/test_stages.py -m gpu \
 	-k "(guard_bands and tf32) or (every_option and softmax and chosen) or tall_batch \
 	or (test_training and tf32-chosen)"
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -36,9 +37,33 @@ def _estimator(module: Any, w: Workload, **extra: Any) -> Fit:
     return fit
 
 
+def sequential_fit(w: Workload, device: str) -> Fit:
+    from densekit import nn
+
+    X, y = w.data()
+    hidden = [(nn.Dense(width, w.activation), nn.Dropout(w.dropout)) for width in w.widths[1:-1]]
+    last = nn.Dense(w.widths[-1], None if w.regression else "softmax")
+    precision = w.precision if device == "cuda" else "float32"
+    model = nn.Sequential(
+        [nn.Input(X.shape[1:]), *chain(*hidden), last], device=device, precision=precision
+    )
+    initial = list(chain(*w.initial_weights()))
+
+    def fit(epochs: int) -> float:
+        model.set_weights(initial)
+        loss = "mse" if w.regression else "sparse_categorical_crossentropy"
+        model.compile(nn.Adam(LEARNING_RATE, epsilon=1e-8), loss)
+        last_loss = model.fit(X, y, w.batch, epochs, verbose=0).history["loss"][-1]
+        return last_loss / 2 if w.regression else last_loss
+
+    return fit
+
+
 def densekit_fit(w: Workload, device: str) -> Fit:
     import densekit
 
+    if w.length:
+        return sequential_fit(w, device)
     precision = w.precision if device == "cuda" else "float32"
     return _estimator(densekit, w, dropout=w.dropout, device=device, precision=precision)
 
@@ -120,7 +145,7 @@ def torch_fit(w: Workload, device: str, *, tuned: bool = False) -> Fit:
                     x = functional.dropout(activation(x), w.dropout) if w.dropout else activation(x)
             if w.regression:
                 return 0.5 * functional.mse_loss(x, y[rows])
-            return functional.cross_entropy(x, y[rows])
+            return functional.cross_entropy(x.flatten(0, -2), y[rows].flatten())
 
     torch._dynamo.config.recompile_limit = 64  # one process compiles `loss` for every workload
     objective = torch.compile(loss, dynamic=False) if tuned else loss

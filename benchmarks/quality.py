@@ -1,4 +1,4 @@
-"""How good the Boltzmann models are, on data in the folder DENSEKIT_DATA."""
+"""How good the models are, on data in the folder DENSEKIT_DATA."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import densekit as dk
+from densekit import nn
 from densekit._io.fasta import read_alignment
 from densekit._typing import Array
 
@@ -118,8 +119,23 @@ def protein(device: str, **changes: Any) -> str:
     return f"Pearson {np.corrcoef(correlations)[0, 1]:.4f}; {timing}"
 
 
+def vowels(device: str) -> str:
+    """Japanese Vowels: which of nine speakers said a sequence."""
+    data, scores = np.load(Path(os.environ["DENSEKIT_DATA"], "sequences/japanese-vowels.npz")), []
+    for seed in range(3):
+        steps = [nn.TimeDistributed(nn.Dense(64, "relu")) for _ in range(2)]
+        layers = [*steps, nn.GlobalAveragePooling1D(), nn.Dense(9, "softmax")]
+        model = nn.Sequential(layers, device=device, random_state=seed)
+        model.compile(nn.Adam(3e-3), "sparse_categorical_crossentropy", ["accuracy"])
+        model.fit(data["x_train"], data["y_train"], epochs=100, verbose=0, mask=data["mask_train"])
+        scores.append(
+            100 * model.evaluate(data["x_test"], data["y_test"], mask=data["mask_test"])[1]
+        )
+    return f"test accuracy {np.mean(scores):.1f}%, from {np.round(scores, 1)}, on {model.engine_}"
+
+
 def main() -> None:
-    tasks = {task.__name__: task for task in (likelihood, options, dbn, movielens, protein)}
+    tasks = {task.__name__: task for task in (likelihood, options, dbn, movielens, protein, vowels)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quality", description=__doc__)
     parser.add_argument("tasks", nargs="+", choices=tasks)
     parser.add_argument("--device", default="auto")

@@ -20,12 +20,15 @@ from benchmarks.workloads import NEIGHBOURS, OPTIONS, WORKLOADS, GibbsWorkload, 
 #: For each contender: the modules that it needs, its function, and that one's other arguments.
 CONTENDERS = {
     "densekit": (("densekit",), "densekit_fit", {}),
+    "sequential": (("densekit",), "sequential_fit", {}),
     "jax": (("jax", "optax"), "jax_fit", {}),
     "torch-tuned": (("torch",), "torch_fit", {"tuned": True}),
     "torch": (("torch",), "torch_fit", {}),
     "sklearn": (("sklearn",), "sklearn_fit", {}),
 }
 _LOSS_TOLERANCE = 0.1
+#: `nn.Sequential` is timed beside the estimator, and is no peer.
+_OURS = ("densekit", "sequential")
 _prepared: dict[Workload, Fit] = {}
 
 
@@ -70,15 +73,24 @@ def _time(workload: Workload) -> Timing:
 def _sized_for(contender: str, workload: Workload, device: str) -> Workload | None:
     """Contenders that take milliseconds a step get fewer steps. None where one does not apply."""
     heavy = workload.batch > 4096
+    if contender == "sequential" and (workload.length or isinstance(workload, GibbsWorkload)):
+        return None
     if isinstance(workload, GibbsWorkload):
         if workload.options and (contender != "densekit" or device == "cpu"):
             return None
         if workload.k > 1 and (contender == "sklearn" or device == "cpu"):
             return None
-    if contender == "sklearn" and (heavy or workload.dropout):
+    if contender == "sklearn" and (heavy or workload.dropout or workload.length):
         return None
     if device == "cpu":
-        steps = int(4e9 / (workload.batch * sum(map(math.prod, pairwise(workload.widths)))))
+        steps = int(
+            4e9
+            / (
+                workload.batch
+                * (workload.length or 1)
+                * sum(map(math.prod, pairwise(workload.widths)))
+            )
+        )
         return (
             None if heavy or contender == "torch-tuned" else workload.cut(min(100, steps), (1, 3))
         )
@@ -137,7 +149,7 @@ def report(results: dict[str, dict[str, Timing]], contenders: list[str]) -> bool
         if "densekit" not in timings:
             sound = False
             continue
-        ours, peers = timings["densekit"], [t for c, t in timings.items() if c != "densekit"]
+        ours, peers = timings["densekit"], [t for c, t in timings.items() if c not in _OURS]
         cells = [f"{timings[c].microseconds:.1f}" if c in timings else "" for c in contenders]
         fastest = min(peers, key=lambda t: t.microseconds, default=None)
         cells.append(f"**{fastest.microseconds / ours.microseconds:.2f}**" if fastest else "")

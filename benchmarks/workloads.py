@@ -19,6 +19,8 @@ class Workload:
     dropout: float = 0.0
     regression: bool = False
     precision: str = "tf32"
+    #: If not 0, each sample is a sequence of this many rows, with a target for each.
+    length: int = 0
     #: The epochs of a short fit and of a long one. Their difference is what is timed.
     epochs: tuple[int, int] = (2, 22)
 
@@ -28,13 +30,17 @@ class Workload:
     def __str__(self) -> str:
         extras = [self.activation] * (self.activation != "relu") + ["dropout"] * bool(self.dropout)
         extras += ["regression"] * self.regression + ["bf16"] * (self.precision == "bf16")
-        return ", ".join(["-".join(map(str, self.widths)), f"batch {self.batch}", *extras])
+        batch = f"batch {self.batch}" + f" x {self.length} steps" * bool(self.length)
+        return ", ".join(["-".join(map(str, self.widths)), batch, *extras])
 
     def data(self) -> tuple[Array, Array]:
         """Rows repeat a few hundred patterns, with noisy targets.
 
         So the loss falls toward a floor above zero, and two correct runs end close together.
         """
+        if self.length:
+            X, y = replace(self, batch=self.batch * self.length, length=0).data()
+            return X.reshape(-1, self.length, X.shape[1]), y.reshape(-1, self.length, *y.shape[1:])
         rng = np.random.default_rng(0)
         rows, outputs = self.batch * self.steps, self.widths[-1]
         patterns = rng.standard_normal((max(256, outputs), self.widths[0]), np.float32)
@@ -93,6 +99,7 @@ WORKLOADS = {
     "mnist": Workload((784, 800, 10), 128, 468, epochs=(2, 32)),
     "deep": Workload((784, 512, 512, 512, 10), 256, 234, epochs=(2, 32)),
     "wide": Workload((1024, 4096, 4096, 4096, 1024), 8192, 8, precision="bf16", epochs=(2, 62)),
+    "sequences": Workload((64, 256, 256, 16), 32, 120, length=50, epochs=(2, 52)),
     "cd1": GibbsWorkload((784, 500), 100, 600, epochs=(2, 22)),
     "cd25": GibbsWorkload((784, 500), 100, 300, epochs=(1, 7), k=25),
     "paper": GibbsWorkload((784, 800), 10000, 6, epochs=(2, 202)),
@@ -107,14 +114,16 @@ NEIGHBOURS = {
     "mnist-dropout": replace(WORKLOADS["mnist"], widths=(784, 830, 10), batch=120, dropout=0.2),
     "deep-odd": replace(WORKLOADS["deep"], widths=(781, 500, 530, 490, 13), batch=270),
     "wide-odd": replace(WORKLOADS["wide"], widths=(1000, 4000, 4200, 4000, 1000), batch=8000),
+    "sequences-odd": replace(
+        WORKLOADS["sequences"], widths=(61, 250, 270, 13), batch=35, length=47
+    ),
     "cd1-odd": replace(WORKLOADS["cd1"], widths=(777, 530), batch=111),
     "cd25-odd": replace(WORKLOADS["cd25"], widths=(811, 470), batch=90, k=21),
     "paper-odd": replace(WORKLOADS["paper"], widths=(779, 830), batch=9500),
 }
 #: An RBM's options, each beside the default.
 OPTIONS = {
-    f"{name}-{label}": replace(WORKLOADS[name], options=tuple(options.items()))
-    for name in ("cd1", "cd25", "paper")
+    f"cd1-{label}": replace(WORKLOADS["cd1"], options=tuple(options.items()))
     for label, options in {
         "default": {"rng": "philox"},
         "texture": {"sigmoid": "texture"},

@@ -4,7 +4,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from densekit import nn
+    from densekit import nn, ops
     from densekit._engines.base import DeviceError
     from densekit._io.datasets import DataSplit, load_dataset
     from densekit._models.dbn.stack import DBN
@@ -33,6 +33,7 @@ __all__ = [
     "load",
     "load_dataset",
     "nn",
+    "ops",
     "save",
     "to_onnx",
 ]

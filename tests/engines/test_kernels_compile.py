@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.workloads import WORKLOADS, GibbsWorkload
-from densekit._engines.cuda import gibbs_jobs, jobs
+from densekit._engines.cuda import gibbs_jobs, jobs, mixing
 from densekit._engines.cuda.schedule import schedule
 from densekit._engines.cuda.transfer import ARRAY_KERNELS
 from densekit._engines.cuda.tuning import Target
@@ -16,6 +16,7 @@ from densekit._plan import gibbs
 from densekit._plan.backprop import prediction_plan, training_plan
 from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.network import Network
+from tests.models.sequential.cases import CASES
 
 if sys.platform != "linux":
     pytest.skip("the tests install NVRTC only on Linux", allow_module_level=True)
@@ -32,6 +33,11 @@ def plans():
     yield training_plan(Network((3000, 3000, 3000), ("tanh",), "poisson"), 2048, "nesterov")
     yield training_plan(Network((9, 1), (), "logistic"), 16, None)
     yield prediction_plan(Network((9, 20, 1), ("relu",), "squared"), 16)
+    for case in (CASES["pooled"], CASES["tagged"], CASES["formula"]):
+        model = case.model()
+        samples = model._samples(case.arrays["x"], case.arrays["mask"])
+        stack = samples.lowered.stack(model._objective(samples).loss)
+        yield training_plan(stack, 4 * stack.steps, "rmsprop")
     potts = Boltzmann(Units("softmax", 9, 3), Units("rectified", 5))
     yield gibbs.training_plan(potts, 16, gibbs.Recipe(1, 4, 3, True, True))
     counts = Boltzmann(Units("poisson", 9), Units("spin", 5))
@@ -51,7 +57,7 @@ def test_every_family_compiles(arch, precision):
     ]
     phases = [(s, phase) for s, phase in phases if isinstance(phase, jobs.Phase)]
     families = {config.code for _, phase in phases for config in phase.walk()} - {None}
-    kinds = (vars(jobs) | vars(gibbs_jobs)).values()
+    kinds = (vars(jobs) | vars(gibbs_jobs) | vars(mixing)).values()
     known = {kind.code for kind in kinds if getattr(kind, "code", None)}
     assert families == known - (set() if target.has_own_products else {"Product", "Chain"})
     sources = [ARRAY_KERNELS, *(phase.source(s.layout) for s, phase in phases)]
@@ -69,7 +75,7 @@ def test_the_benchmark_s_kernels_spill_nothing(name):
         plan, precision = gibbs.training_plan(machine, w.batch, gibbs.Recipe(w.k)), "fp16"
     else:
         network = Network(w.widths, ("relu",) * (len(w.widths) - 2), "softmax")
-        plan, precision = training_plan(network, w.batch, "adam"), w.precision
+        plan, precision = training_plan(network, w.batch * (w.length or 1), "adam"), w.precision
     scheduled = schedule(plan, Target(90, 132, 227 << 10, precision))
     for phase in scheduled.phases:
         _, report = jit.compile_source(phase.source(scheduled.layout), 90)

@@ -76,6 +76,14 @@ def test_boltzmann_files_of_released_formats_open_and_train_on(name):
         np.testing.assert_allclose(model.partial_fit(want["X"]).components_, want["after"], 1e-9)
 
 
+def test_a_released_sequential_opens_and_trains_on():
+    want = json.loads((RELEASED / "expected.json").read_text())["sequential-1"]
+    model = dk.load(RELEASED / "sequential-1.safetensors")
+    np.testing.assert_allclose(model.predict(want["X"]), want["before"], rtol=1e-9)
+    model.fit(np.array(want["X"]), want["y"], batch_size=2, verbose=0)
+    np.testing.assert_allclose(model.predict(want["X"]), want["after"], rtol=1e-9)
+
+
 def test_a_pickle_names_only_public_classes(saved):
     assert b"densekit._" not in pickle.dumps(dk.load(saved))
 

@@ -25,9 +25,12 @@ class Gradients:
 
     def add(self, p: op.Gradient) -> None:
         """A large gradient is made and used at once. The small ones wait to share a kernel."""
-        if p.biases:
+        multiplies = p.x is not None and not p.looks_up
+        large = multiplies and self.step.is_large(self._operands(p))
+        # Beside our own product, which is as tall, the biases' sums take no time of their own.
+        if p.biases and (large or not multiplies):
             self.sum_slabs(p.delta)
-        if p.x is None or p.looks_up or not self.step.is_large(self._operands(p)):
+        if not large:
             self.waiting.append(p)
             return
         layer, real = self.arena.layer(p.layer), self.target.real_bytes

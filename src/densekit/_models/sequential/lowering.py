@@ -45,6 +45,16 @@ class Lowered:
         stages = *self.stages[:-1], replace(self.stages[-1], activation=ending)
         return Stack(self.inputs, stages, "squared", self.steps)
 
+    def with_a_second_step(self) -> "Lowered | None":
+        """For samples of one step that are pooled or flattened: the same, with a masked step added.
+
+        Engines tell a step from its whole sample by their sizes, which must therefore differ.
+        """
+        if self.steps > 1 or not any(stage.kind in ("pool", "flatten") for stage in self.stages):
+            return None
+        stages = (replace(s, kind="pool") if s.kind == "flatten" else s for s in self.stages)
+        return replace(self, steps=2, stages=tuple(stages))
+
     def views(self, flat: Array) -> Iterator[tuple[Layer, str, Array]]:
         """Where each weight that a layer can have lies in a flat buffer."""
         for owner, layers in zip(self.owners, self.stack().layers_by_stage, strict=True):

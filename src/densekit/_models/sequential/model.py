@@ -341,7 +341,7 @@ class Sequential(Structure):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        arguments = dict(config, layers=cls._layers_from(config["layers"]))
+        arguments: dict[str, Any] = dict(config, layers=cls._layers_from(config["layers"]))
         return cls(**arguments)
 
     def save(self, filepath: str | os.PathLike[str]) -> None:

@@ -70,6 +70,9 @@ class Samples:
             mask = (on_host(x, "x").ravel() != 0) & (True if mask is None else mask)
         lowered = lower(layers, shape[1:], masked=mask is not None, alone=alone)
         rows = x.reshape(-1, lowered.inputs)
+        if mask is not None and not alone and (longer := lowered.with_a_second_step()):
+            lowered, rows = longer, rows[np.arange(len(mask)).repeat(2)]
+            mask = np.column_stack([mask, np.zeros_like(mask)]).ravel()
         if (
             mask is not None
             and isinstance(rows, np.ndarray)

@@ -42,7 +42,7 @@ class Solo:
         if not training:
             stages = tuple(replace(stage, batch_statistics=False) for stage in lowered.stages)
             lowered = replace(lowered, stages=stages, dropout=(0.0,) * len(lowered.dropout))
-        self._dtype = np.dtype(np.float64 if X.dtype == np.float64 else np.float32)
+        self._dtype = np.dtype(np.float64 if "float64" in (X.dtype.name, precision) else np.float32)
         self._choice = inputs.choose_engine(self, X, precision, self._dtype, 0)
         self._flat, self._shape = lowered.flat(np.dtype(np.float64)), tuple(x.shape)
         self._settings = Settings(draw_key(self._random), dropout=lowered.dropout)

@@ -50,7 +50,8 @@ template <class T> struct Formula {
   __attribute__((noinline)) void evaluate(Strip *values, const Strip *given, int count) const {
     for (size_t n = 0; n < nodes.size(); n++) {
       const Node &node = nodes[n];
-      const P *a = node.a < 0 ? given[0] : values[node.a], *b = node.a < 0 ? given[1] : values[node.b];
+      const P *a = node.a < 0 ? given[0] : values[node.a],
+              *b = node.a < 0 ? given[1] : values[node.b];
       const P constant{T(node.constant)};
       with_operation(node.operation, [&](auto operation) {
         for (int i = 0; i < count; i++)

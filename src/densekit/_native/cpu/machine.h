@@ -11,7 +11,18 @@ namespace dk {
 // A primitive, as _engines/cpu/lowering.py packs it. A gradient and its update are one.
 struct Instruction {
   // `point` stands for a gather of rows that need no change: products read them where they are.
-  enum Code : i64 { gather, point, forward, row_loss, output, backward, gradient, max_norm, mix, unmix };
+  enum Code : i64 {
+    gather,
+    point,
+    forward,
+    row_loss,
+    output,
+    backward,
+    gradient,
+    max_norm,
+    mix,
+    unmix
+  };
   // Who multiplies: our tiles, BLAS, or the sparse rows of the data, which are then not gathered.
   // An embedding's gradient takes the route `table`.
   enum Route : i64 { tiles, blas, sparse, table };
@@ -35,10 +46,11 @@ struct Instruction {
 
 template <class T> class Machine : Workshop<T> {
 public:
-  Machine(std::vector<Instruction> program, std::vector<Formula<T>> formulas, const std::vector<int> &widths, const std::vector<int> &groups, int rows, int threads,
+  Machine(std::vector<Instruction> program, std::vector<Formula<T>> formulas,
+          const std::vector<int> &widths, const std::vector<int> &groups, int rows, int threads,
           Gemm<T> gemm)
-      : Workshop<T>(threads, gemm), program(std::move(program)), formulas(std::move(formulas)), widths(widths), indices(rows),
-        row_losses(rows), part_penalties(threads) {
+      : Workshop<T>(threads, gemm), program(std::move(program)), formulas(std::move(formulas)),
+        widths(widths), indices(rows), row_losses(rows), part_penalties(threads) {
     for (size_t i = 0; i < widths.size(); i++) {
       buffers.push_back(allocate(rows / groups[i], widths[i]));
       row_starts.push_back(this->starts_of(buffers.back(), rows / groups[i]));
@@ -116,8 +128,9 @@ private:
           drop_units(block, dropout(op.site), buffer(op.out), {});
       });
     case Instruction::forward:
-      return through_weights(op, op.fan_out, op.fan_in,
-                             [&](Block block) { finish_forward(op, block, parameters + biases(op)); });
+      return through_weights(op, op.fan_out, op.fan_in, [&](Block block) {
+        finish_forward(op, block, parameters + biases(op));
+      });
     case Instruction::mix:
     case Instruction::unmix:
       return mix(op);
@@ -143,7 +156,8 @@ private:
     if (op.own < 0)
       activate(block, op.formula, biases, out, slope);
     for (int i = block.row; op.own >= 0 && i < block.row + block.rows; i++) {
-      T *values = out.at(i, block.column), *slopes = slope.data ? slope.at(i, block.column) : nullptr;
+      T *values = out.at(i, block.column),
+        *slopes = slope.data ? slope.at(i, block.column) : nullptr;
       if (!is_masked(op, i))
         formulas[op.own].activate(block.columns, biases + block.column, values, slopes);
       else // where the formula may not be finite
@@ -157,9 +171,17 @@ private:
   void mix(const Instruction &op) {
     const bool forward = op.code == Instruction::mix;
     const int x_rows = forward ? rows * op.steps : rows, width = forward ? op.fan_out : op.fan_in;
-    const Mixing<T> mixing{op.mixer, buffer(op.x), x_rows, int(op.fan_in), int(op.steps),
-                           x_rows == task.rows(step) ? indices.data() : nullptr, parameters + op.offset,
-                           T(op.epsilon), T(op.momentum), bool(op.batch_statistics), bool(op.tracks)};
+    const Mixing<T> mixing{op.mixer,
+                           buffer(op.x),
+                           x_rows,
+                           int(op.fan_in),
+                           int(op.steps),
+                           x_rows == task.rows(step) ? indices.data() : nullptr,
+                           parameters + op.offset,
+                           T(op.epsilon),
+                           T(op.momentum),
+                           bool(op.batch_statistics),
+                           bool(op.tracks)};
     const auto work = [&](Block block) {
       if (forward) {
         mixing.forward(block, buffer(op.out));
@@ -172,7 +194,8 @@ private:
     };
     if (op.mixer != Mixer::batch_norm)
       return this->share_rows(rows, width, 40, work);
-    share(1, width, 40.0 * rows, [&](Block block, int) { work({0, block.column, rows, block.columns}); });
+    share(1, width, 40.0 * rows,
+          [&](Block block, int) { work({0, block.column, rows, block.columns}); });
   }
 
   // out = in @ weights, or in @ weights.T in the backward pass, with n columns and k terms.
@@ -243,7 +266,8 @@ private:
   }
 
   UseGradient<T> user(const Instruction &op, i64 offset, Penalty<double> own) const {
-    return {int(op.formula), {parameters + offset, op.fan_out}, slots + offset, size, rates, {T(own.l1), T(own.l2)}};
+    return {int(op.formula),       {parameters + offset, op.fan_out}, slots + offset, size, rates,
+            {T(own.l1), T(own.l2)}};
   }
 
   // `in` is the layer's input, and `out` its delta.
@@ -256,7 +280,8 @@ private:
         auto use = user(op, op.offset, op.weight_penalty);
         block.row += first;
         f(block, part, use);
-        part_penalties[part] = use.penalty + (block.row == 0 && op.has_biases ? use_biases(op, block) : 0);
+        part_penalties[part] =
+            use.penalty + (block.row == 0 && op.has_biases ? use_biases(op, block) : 0);
       });
       for (const double part : part_penalties)
         penalty += part;

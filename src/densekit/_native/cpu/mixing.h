@@ -35,7 +35,8 @@ template <class T> struct Mixing {
   void backward(Block block, Matrix<T> delta, Matrix<T> out, Matrix<T> scaled) const {
     if (kind != Mixer::batch_norm) {
       for (int i = block.row; i < block.row + block.rows; i++)
-        backward_row(i, delta, out.data ? out.at(i) : nullptr, scaled.data ? scaled.at(i) : nullptr);
+        backward_row(i, delta, out.data ? out.at(i) : nullptr,
+                     scaled.data ? scaled.at(i) : nullptr);
       return;
     }
     each_strip(block, false, [&](int j, int left, Spread<P> spread, T count) {
@@ -47,10 +48,11 @@ template <class T> struct Mixing {
         if (scaled.data)
           product.store(scaled.at(i, j));
       }
-      const P share(batch_statistics / std::max<T>(count, 1)), scale = P::load(parameters + j, left);
+      const P share(batch_statistics / std::max<T>(count, 1)),
+          scale = P::load(parameters + j, left);
       for (int i = 0; out.data && i < rows; i++) {
-        const P back =
-            spread.back(P::load(x.at(i, j)), P::load(delta.at(i, j)), sum * share, products * share);
+        const P back = spread.back(P::load(x.at(i, j)), P::load(delta.at(i, j)), sum * share,
+                                   products * share);
         (present(i) ? back * scale : P(0)).store(out.at(i, j));
       }
     });
@@ -97,7 +99,9 @@ private:
 
   Spread<P> row_spread(const T *in) const {
     const P mean = row_mean([&](int j, int) { return P::load(in + j); });
-    const auto square = [&](int j, int) { return (P::load(in + j) - mean) * (P::load(in + j) - mean); };
+    const auto square = [&](int j, int) {
+      return (P::load(in + j) - mean) * (P::load(in + j) - mean);
+    };
     return Spread<P>::of(mean, row_mean(square), P(epsilon));
   }
 
@@ -141,7 +145,9 @@ private:
     const T *above = delta.at(i / steps, kind == Mixer::flatten ? i % steps * width : 0);
     if (kind == Mixer::layer_norm) {
       const Spread<P> spread = row_spread(x.at(i));
-      const auto own = [&](int j, int left) { return P::load(above + j) * P::load(parameters + j, left); };
+      const auto own = [&](int j, int left) {
+        return P::load(above + j) * P::load(parameters + j, left);
+      };
       const auto normalised = [&](int j) { return spread.normalised(P::load(x.at(i, j))); };
       if (scaled)
         fill(scaled, [&](int j, int) { return P::load(above + j) * normalised(j); });
@@ -153,7 +159,8 @@ private:
         });
     } else if (kind == Mixer::softmax) {
       softmax(i, to);
-      const P total(T(row_sum<T>(width, [&](int j, int) { return P::load(to + j) * P::load(above + j); })));
+      const P total(
+          T(row_sum<T>(width, [&](int j, int) { return P::load(to + j) * P::load(above + j); })));
       fill(to, [&](int j, int) { return P::load(to + j) * (P::load(above + j) - total); });
     } else {
       const T count = kind == Mixer::pool ? count_present(i / steps * steps, steps) : 1;

@@ -49,7 +49,8 @@ void gather_rows(Block block, const Data &data, const int *indices, Matrix<T> ou
       }
       // Shuffled rows defeat the hardware's prefetcher, so ask for the next 4 KiB or so.
       const int row_bytes = std::min<i64>(width * sizeof *values, 4096);
-      if (const int ahead = i + std::min(16, 1 + 4096 / row_bytes); ahead < stop && indices[ahead] >= 0)
+      if (const int ahead = i + std::min(16, 1 + 4096 / row_bytes);
+          ahead < stop && indices[ahead] >= 0)
         for (int at = 0; at < row_bytes + 63; at += 64)
           simd::prefetch(reinterpret_cast<const char *>(values + indices[ahead] * data.row_stride) +
                          at);

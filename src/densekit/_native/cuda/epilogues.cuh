@@ -133,7 +133,8 @@ template <class Plan, class C> struct Update {
       squares += f.parameters[i] * f.parameters[i];
       if constexpr (penalised)
         penalty += own.value(f.parameters[i]);
-      f.parameters[i] = updated<Optimizer, C::is_weight, penalised>(f.parameters[i], sum[i], slot, rates, own);
+      f.parameters[i] =
+          updated<Optimizer, C::is_weight, penalised>(f.parameters[i], sum[i], slot, rates, own);
 #pragma unroll
       for (int s = 0; s < Optimizer::slots; s++)
         f.slots[s][i] = slot[s];

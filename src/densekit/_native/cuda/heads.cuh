@@ -107,7 +107,8 @@ template <class Plan, class C> struct RowLoss {
             const Real target = Loss::target(y[i], smoothing, C::width);
             loss += Loss::value(q[i], target);
             if constexpr (Loss::is_formula)
-              delta[i] = (Loss::slope(q[i], target) - (Loss::normalises ? exp(q[i]) * slopes : 0)) * weight;
+              delta[i] = (Loss::slope(q[i], target) - (Loss::normalises ? exp(q[i]) * slopes : 0)) *
+                         weight;
             else
               delta[i] = (Loss::mean(q[i]) - target) * weight;
           }
@@ -134,7 +135,8 @@ template <class Plan, class C> struct Output {
     const int index = frame.template target<C::group>(row);
     masked = index < -1;
     if (index != -1)
-      out = static_cast<Real *>(frame.task().output) + (frame.step().start / C::group + row) * C::width;
+      out = static_cast<Real *>(frame.task().output) +
+            (frame.step().start / C::group + row) * C::width;
   }
 
   DK_INLINE void apply(const Frame<Plan> &, const Real *raw, void *) const {

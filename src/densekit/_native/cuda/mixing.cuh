@@ -139,7 +139,8 @@ struct SoftmaxMixer {
     using Real = typename M::Real;
     using Q = typename M::Q;
     Real top = m.x(walk.row, 0)[0], share = 1;
-    walk.each([&](int j, const Q &x) { M::quad(j, [&](int i) { return top = larger(top, x[i]); }); });
+    walk.each(
+        [&](int j, const Q &x) { M::quad(j, [&](int i) { return top = larger(top, x[i]); }); });
     top = across_lanes(top, [](Real a, Real b) { return larger(a, b); });
     const auto chances = [&](int j, const Q &x) {
       return M::quad(j, [&](int i) { return exp(x[i] - top) * share; });
@@ -164,7 +165,8 @@ struct LayerNormMixer {
     using Real = typename M::Real;
     using Q = typename M::Q;
     const auto mean_of = [&](auto f) { return walk.sum(f) / C::width; };
-    const Real mean = mean_of([&](int j, const Q &x) { return M::quad(j, [&](int i) { return x[i]; }); });
+    const Real mean =
+        mean_of([&](int j, const Q &x) { return M::quad(j, [&](int i) { return x[i]; }); });
     const Real variance = mean_of([&](int j, const Q &x) {
       return M::quad(j, [&](int i) { return (x[i] - mean) * (x[i] - mean); });
     });
@@ -178,14 +180,17 @@ struct LayerNormMixer {
         return M::quad(j, [&](int i) { return delta[i] * scales[i]; });
       };
       const Real mean_delta = mean_of(own);
-      const Real product = mean_of([&](int j, const Q &x) { return times_normalised(j, x, own(j, x)); });
+      const Real product =
+          mean_of([&](int j, const Q &x) { return times_normalised(j, x, own(j, x)); });
       walk.each([&](int j, const Q &x) {
         const Q delta = own(j, x);
         m.keep_scaled(walk.row, j, times_normalised(j, x, m.delta(walk.row, j)));
-        m.emit(walk.row, j, M::quad(j, [&](int i) { return spread.back(x[i], delta[i], mean_delta, product); }));
+        m.emit(walk.row, j,
+               M::quad(j, [&](int i) { return spread.back(x[i], delta[i], mean_delta, product); }));
       });
     } else {
-      walk.each([&](int j, const Q &x) { m.emit(walk.row, j, times_normalised(j, x, m.scales(j))); });
+      walk.each(
+          [&](int j, const Q &x) { m.emit(walk.row, j, times_normalised(j, x, m.scales(j))); });
     }
   }
 };
@@ -228,7 +233,9 @@ template <class Plan, class C> struct MixColumns {
     // The sums of f(row, i) over the rows that are present.
     const auto sum = [&](auto f) {
       Q total = {};
-      each([&](int, const Row &r) { total += M::quad(j, [&](int i) { return r.present ? f(r, i) : 0; }); });
+      each([&](int, const Row &r) {
+        total += M::quad(j, [&](int i) { return r.present ? f(r, i) : 0; });
+      });
       __syncthreads();
       return strip.total(total);
     };
@@ -241,11 +248,13 @@ template <class Plan, class C> struct MixColumns {
       const Q count = sum([](const Row &, int) { return Real(1); });
       share = M::quad(j, [&](int i) { return 1 / larger(count[i], Real(1)); });
       mean = sum([&](const Row &r, int i) { return r.x[i] * share[i]; });
-      variance = sum([&](const Row &r, int i) { return (r.x[i] - mean[i]) * (r.x[i] - mean[i]) * share[i]; });
+      variance = sum(
+          [&](const Row &r, int i) { return (r.x[i] - mean[i]) * (r.x[i] - mean[i]) * share[i]; });
       if (C::tracks && strip.first_row == 0) {
 #pragma unroll
         for (int i = 0; i < 4; i++)
-          track(running_mean[i], running_variance[i], mean[i], variance[i], count[i], Real(C::momentum));
+          track(running_mean[i], running_variance[i], mean[i], variance[i], count[i],
+                Real(C::momentum));
         store(means, running_mean);
         store(variances, running_variance);
       }
@@ -255,18 +264,22 @@ template <class Plan, class C> struct MixColumns {
     for (int i = 0; i < 4; i++)
       spreads[i] = Spread<Real>::of(mean[i], variance[i], Real(C::epsilon));
     if constexpr (C::has_delta) {
-      const auto product = [&](const Row &r, int i) { return r.delta[i] * spreads[i].normalised(r.x[i]); };
+      const auto product = [&](const Row &r, int i) {
+        return r.delta[i] * spreads[i].normalised(r.x[i]);
+      };
       const Q deltas = sum([](const Row &r, int i) { return r.delta[i]; }), products = sum(product);
       each([&](int row, const Row &r) {
         m.keep_scaled(row, j, M::quad(j, [&](int i) { return product(r, i); }));
         m.emit(row, j, M::quad(j, [&](int i) {
-          const Real back = spreads[i].back(r.x[i], r.delta[i], deltas[i] * share[i], products[i] * share[i]);
-          return r.present ? back * scales[i] : 0;
-        }));
+                 const Real back = spreads[i].back(r.x[i], r.delta[i], deltas[i] * share[i],
+                                                   products[i] * share[i]);
+                 return r.present ? back * scales[i] : 0;
+               }));
       });
     } else {
       each([&](int row, const Row &r) {
-        m.emit(row, j, M::quad(j, [&](int i) { return spreads[i].normalised(r.x[i]) * scales[i]; }));
+        m.emit(row, j,
+               M::quad(j, [&](int i) { return spreads[i].normalised(r.x[i]) * scales[i]; }));
       });
     }
   }
@@ -290,12 +303,16 @@ template <class Plan, class C> struct TableSums {
     for (int top = 0; top < C::m; top += tile) {
       __syncthreads();
       for (int i = threadIdx.x; i < tile; i += threads)
-        names[i] = frame.template present<1>(top + i) ? fetch(frame.template view<typename C::X>(top + i))[0] : -1;
+        names[i] = frame.template present<1>(top + i)
+                       ? fetch(frame.template view<typename C::X>(top + i))[0]
+                       : -1;
       __syncthreads();
       for (int first = 0; first < smaller(tile, C::m - top); first += 32)
-        for (u32 found = __ballot_sync(~0u, names[first + lane()] == entry); found; found &= found - 1)
+        for (u32 found = __ballot_sync(~0u, names[first + lane()] == entry); found;
+             found &= found - 1)
           if (inside)
-            sum += fetch(frame.template view<typename C::Delta>(top + first + __ffs(found) - 1, column));
+            sum += fetch(
+                frame.template view<typename C::Delta>(top + first + __ffs(found) - 1, column));
     }
     if (inside)
       epilogue.apply(entry, column, sum, epilogue.prefetch(entry, column));

@@ -41,4 +41,6 @@ DK_ACTIVATIONS(DK_ACTIVATION_OPERATIONS)
 
 // The CPU engine finds operations by name in this list, and then in that of the activations.
 #define DK_OPERATIONS(X)                                                                           \
-  X(FirstOp) X(SecondOp) X(ConstantOp) X(AddOp) X(SubtractOp) X(MultiplyOp) X(DivideOp) X(PowerOp) X(LessOp) X(SelectOp) X(ExpOp) X(LogOp) X(Log1pOp) X(SqrtOp) X(SinOp) X(CosOp) X(ErfOp) X(SoftplusOp)
+  X(FirstOp)                                                                                       \
+  X(SecondOp) X(ConstantOp) X(AddOp) X(SubtractOp) X(MultiplyOp) X(DivideOp) X(PowerOp) X(LessOp)  \
+      X(SelectOp) X(ExpOp) X(LogOp) X(Log1pOp) X(SqrtOp) X(SinOp) X(CosOp) X(ErfOp) X(SoftplusOp)

@@ -20,7 +20,8 @@ template <class T> struct Spread {
 
 // Moves a column's running statistics toward those of `count` rows, with the variance unbiased.
 template <class T>
-DK_INLINE void track(T &running_mean, T &running_variance, T mean, T variance, T count, T momentum) {
+DK_INLINE void track(T &running_mean, T &running_variance, T mean, T variance, T count,
+                     T momentum) {
   const T share = choose(T(0) < count, T(1) - momentum, T(0));
   const T unbiased = variance * count / larger(count - T(1), T(1));
   running_mean = running_mean + share * (mean - running_mean);

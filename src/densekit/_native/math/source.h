@@ -18,7 +18,7 @@ struct Data {
   const double *shift, *scale; // both null, or one for each column
   const void *y;               // int labels, or one number of the engine's type for each output
   const double *weights;       // null if all are 1
-  const u8 *mask; // for each row, whether it counts; null if all do
+  const u8 *mask;              // for each row, whether it counts; null if all do
 
   // Calls `f` with `values` as a pointer of its real type.
   template <class F> DK_INLINE void visit(F f) const {
@@ -63,7 +63,8 @@ struct Settings {
   double loss_scale; // if not 0, the loss is this times its mean over the targets
 };
 
-// The row of the targets for a `group` of rows whose first has this index. Negative if there is none.
+// The row of the targets for a `group` of rows whose first has this index. Negative if there is
+// none.
 DK_INLINE int target_row(int index, int group) {
   return group == 1 || index == -1 ? index : (index < 0 ? -2 - index : index) / group;
 }
@@ -75,7 +76,7 @@ struct Task {
   Settings settings;
   i64 first;              // the first batch's place in the order, in batches
   i64 batch;              // rows in a full batch
-  i64 group; // rows for each row of targets
+  i64 group;              // rows for each row of targets
   i64 steps_done;         // by this model, before the first batch
   const double *dropout;  // a rate for each site
   const double *schedule; // for each step: its size and its decay; null if nothing is updated
