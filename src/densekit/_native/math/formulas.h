@@ -40,7 +40,9 @@ DK_ACTIVATIONS(DK_ACTIVATION_OPERATIONS)
 } // namespace dk
 
 // The CPU engine finds operations by name in this list, and then in that of the activations.
-#define DK_OPERATIONS(X)                                                                           \
-  X(FirstOp)                                                                                       \
-  X(SecondOp) X(ConstantOp) X(AddOp) X(SubtractOp) X(MultiplyOp) X(DivideOp) X(PowerOp) X(LessOp)  \
-      X(SelectOp) X(ExpOp) X(LogOp) X(Log1pOp) X(SqrtOp) X(SinOp) X(CosOp) X(ErfOp) X(SoftplusOp)
+// clang-format off
+#define DK_OPERATIONS(X) \
+  X(FirstOp) X(SecondOp) X(ConstantOp) X(AddOp) X(SubtractOp) X(MultiplyOp) X(DivideOp) X(PowerOp) \
+  X(LessOp) X(SelectOp) X(ExpOp) X(LogOp) X(Log1pOp) X(SqrtOp) X(SinOp) X(CosOp) X(ErfOp) \
+  X(SoftplusOp)
+// clang-format on
