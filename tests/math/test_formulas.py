@@ -9,6 +9,7 @@ X = np.array([-1.7, -0.3, 0.2, 0.9, 2.5])
 CALLS = {name: f"{name}(x * x + 0.1)" for name in FUNCTIONS} | {
     **{name: f"{name}(x * x, 1 - x / 9)" for name in ("max", "maximum", "min", "minimum", "pow")},
     "where": "where(x > 0, sqrt(x), x ** 3)",
+    "flat inside": "sqrt(relu(x)) + max(x, 0) ** 0.5",
     "clip": "clip(x, -1, 1) / x ** -2",
 }
 

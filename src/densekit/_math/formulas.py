@@ -119,6 +119,8 @@ class Builder:
                 return arguments[1]
             case ("multiply", [0, _] | [_, 0]) | ("divide", [0, _]) | ("select", [_, 0, 0]):
                 return self.zero
+            case "select", [float() as test, _, _]:
+                return arguments[1 if test else 2]
             case "identity_value", _:
                 return arguments[0]
         return self._keep(Node(operation, arguments))
@@ -167,6 +169,9 @@ class Builder:
             ),
             "softplus": lambda: f("multiply", f("logistic_value", a), da),
         }
+        if operation in ("sqrt", "log", "power") and db == self.zero:
+            # Their slopes are infinite at 0, where an inner function may be flat.
+            return f("select", da, rules[operation](), self.zero)
         return rules[operation]()
 
     def _power_slope(self, number: int, da: int, db: int) -> int:

@@ -46,9 +46,11 @@ def run_pass(
     """
     most, batch = most or engine.steps_per_call(plan), plan.batch
     for first in range(0, len(whole.rates), most):
-        stretch = Stretch(whole.settings, whole.order, first, whole.rates[first : first + most])
+        stretch = Stretch(
+            whole.settings, whole.order, whole.first + first, whole.rates[first : first + most]
+        )
         (parts,) = engine.train(plan, data, [stretch])
-        rows = min(len(parts) * batch, whole.order.count - first * batch)
+        rows = min(len(parts) * batch, whole.order.count - stretch.first * batch)
         sizes = np.full(len(parts), float(batch))
         sizes[-1] -= len(parts) * batch - rows
         with np.errstate(all="ignore"):

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from itertools import cycle
 
 import numpy as np
 import pandas as pd
@@ -100,7 +101,7 @@ def test_japanese_vowels(data_folder, monkeypatch):
 
 def test_sequences_of_any_length_and_zeros_as_padding(device):
     layers = nn.Embedding(9, 4, mask_zero=True), nn.GlobalAveragePooling1D(), nn.Dense(1)
-    model = nn.Sequential([nn.Input((None,)), *layers], device=device)
+    model = nn.Sequential(layers, device=device)
     np.testing.assert_allclose(model.predict([[3, 5, 0, 0]]), model.predict([[3, 5]]), 1e-6)
     for bad in ([[9]], [[-1]], [[0.5]]):
         with pytest.raises(ValueError, match="'embedding' takes whole numbers from 0 to 8"):
@@ -146,12 +147,18 @@ def test_every_way_of_feeding_batches_gives_one_model(device):
         lambda m: m.fit(batches, epochs=2, verbose=0),
         lambda m: m.fit(reusing_one_buffer(), epochs=2, steps_per_epoch=3, verbose=0),
         lambda m: m.fit(batches, epochs=3, steps_per_epoch=2, verbose=0),
+        lambda m: m.fit(X, Y, 16, epochs=3, steps_per_epoch=2, shuffle=False, verbose=0),
         lambda m: [m.train_on_batch(*batch) for batch in batches * 2],
         lambda m: m.fit(sparse.csr_array(X), pd.Series(Y), 16, 2, 0, shuffle=False),
     ):
         feed(model := small(device=device, precision="float64"))
         np.testing.assert_allclose(model.predict(X), wanted.predict(X), rtol=1e-9)
     assert wanted.evaluate(batches) == pytest.approx(wanted.evaluate(X, Y))
+    np.testing.assert_allclose(wanted.predict(iter(batches)), wanted.predict(X))
+    logs = wanted.fit(
+        batches, validation_data=cycle(batches), validation_steps=3, verbose=0
+    ).history
+    assert logs["accuracy"] == logs["val_accuracy"] == wanted.evaluate(X, Y)[1:]
     with pytest.warns(UserWarning, match="ran out of batches before epoch 2"):
         assert wanted.fit(iter(batches), epochs=2, verbose=0).epoch == [0]
 
@@ -207,14 +214,46 @@ def test_divergence_and_ctrl_c_lose_nothing(device):
         model.fit(X, Y, 2, epochs=9, verbose=0)
     assert_same_weights(model, before)
 
-    def interrupted():
+    def interrupted(error):
         yield from [(X, Y), (X[:9], Y[:9])]
-        raise KeyboardInterrupt
+        raise error
 
-    model = small(device=device)
-    with pytest.raises(KeyboardInterrupt):
-        model.fit(interrupted(), verbose=0)
-    assert model._compiled().steps == 1
+    for error in (KeyboardInterrupt, OSError):
+        model = small(device=device)
+        with pytest.raises(error):
+            model.fit(interrupted(error), verbose=0)
+        assert model._compiled().steps == 1
+        assert (model.weights[0] != small().weights[0]).any()
+
+
+def test_lending_a_layer_leaves_its_model_as_it_was():
+    model = small(precision="float64")
+    before, names = model.predict(X), [layer.name for layer in model.layers]
+    other = nn.Sequential([nn.Input(5), nn.Dense(2), *model.layers])
+    assert copy.deepcopy(other).predict(np.ones((1, 5))).shape == (1, 2)
+    assert [layer.name for layer in model.layers] == names
+    np.testing.assert_array_equal(model.predict(X), before)
+
+
+def test_a_layer_s_input_may_be_reused_before_backward():
+    layer, x = nn.Dense(3), X.copy()
+    layer.forward(x)
+    x *= 0
+    layer.backward(np.ones((40, 3)))
+    np.testing.assert_allclose(layer.gradients[0][:, 0], X.sum(axis=0))
+
+
+def test_metrics_keep_their_names_apart_and_accuracy_needs_a_match():
+    model = nn.Sequential([nn.Dense(1, kernel_initializer=0, bias_initializer=50)])
+    model.compile(loss="mae", metrics=["accuracy", lambda y, p: 1, lambda y, p: 2])
+    assert model.evaluate(X[:2], [2, 4]) == [47, 0, 1, 2]
+
+
+def test_a_callback_cannot_freeze_a_layer_unnoticed():
+    freezing = nn.Callback()
+    freezing.on_epoch_end = lambda *_: setattr(freezing.model.layers[0], "trainable", False)
+    with pytest.raises(ValueError, match="between two calls of fit"):
+        small().fit(X, Y, epochs=2, callbacks=[freezing], verbose=0)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -310,12 +349,16 @@ def test_dropout_on_its_own_drops_the_same_units_both_ways():
             r"\(8, 2\), not \(2, 8\)",
         ),
         (lambda: nn.Sequential([nn.Dense(1)]).fit(X, Y), "Call compile"),
+        (lambda: small(nn.Dense(2, "softmax", trainable=False)).fit(X, Y), "no trainable weights"),
+        (lambda: small().fit(X, Y, class_weight={"1": 2}), "keys are classes from 0 to 1"),
+        (lambda: small().fit(X, Y, steps_per_epoch=0), "steps_per_epoch must be"),
+        (lambda: small().evaluate([(X, Y)], sample_weight=Y), "brings its own"),
         (lambda: nn.Dense(2, "rleu"), "no activation 'rleu'"),
         (lambda: nn.Dropout(1), "under 1"),
         (lambda: nn.Adam(-1), "learning_rate must be"),
         (lambda: nn.Dense(2).backward(X), "Call forward"),
     ],
-    ids=range(23),
+    ids=range(27),
 )
 def test_errors_name_their_cause(call, message):
     with pytest.raises(ValueError, match=message):

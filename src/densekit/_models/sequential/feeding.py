@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,24 @@ from densekit._plan.inputs import Dataset
 
 #: Makes samples of x, y, sample weights and a mask.
 Reader = Callable[[Any, Any, Any, Any], Samples]
-#: Samples, and how many of them make a batch.
-Run = tuple[Samples, int]
 #: Consecutive batches of one shape are joined, up to this many or this much.
 _MOST_BATCHES, _MOST_BYTES = 64, 16 << 20
+
+
+class Run(NamedTuple):
+    """Some steps of a pass over samples, `batch` at a time."""
+
+    samples: Samples
+    batch: int
+    steps: range
+    shuffled: bool = False
+
+
+def is_feed(x: Any) -> bool:
+    """Whether it gives batches, rather than being an array."""
+    if isinstance(x, tuple | list):
+        return bool(x) and isinstance(x[0], tuple | list) and any(hasattr(p, "shape") for p in x[0])
+    return not hasattr(x, "shape") and (isinstance(x, Iterable) or hasattr(x, "__getitem__"))
 
 
 def four_parts(batch: Any, what: str) -> tuple[Any, Any, Any, Any]:
@@ -67,51 +81,75 @@ def warn_of_held_classes(objective: Objective, training: Samples, held: Samples)
         )
 
 
+class Arrays:
+    """An epoch is one pass over the samples or, with `steps`, goes on where the last one ended."""
+
+    def __init__(self, samples: Samples, batch: int, steps: int | None, *, shuffle: bool) -> None:
+        self.first, self.held = samples, [samples]
+        self._batch, self._shuffle, self._next = min(batch, samples.count), shuffle, 0
+        self._whole = -(-samples.count // self._batch)
+        self.steps: int | None = steps or self._whole
+        #: An epoch's work, in passes over `first`.
+        self.passes = (steps or self._whole) / self._whole
+
+    def epoch(self, *, joined: bool) -> Iterator[Run]:
+        left = self.steps
+        while left:
+            steps = range(self._next, min(self._next + left, self._whole))
+            left, self._next = left - len(steps), steps.stop % self._whole
+            yield Run(self.first, self._batch, steps, self._shuffle)
+
+
 class Batches:
     """An iterable of batches. It starts again when it ends, unless it is an iterator."""
 
-    def __init__(self, source: Iterable[Any], read: Reader, steps: int | None) -> None:
+    def __init__(self, source: Any, read: Reader, steps: int | None) -> None:
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise ValueError(f"x must be an array, or an iterable of batches, not {source!r}.")
-        self._source, self._read, self._steps = source, read, steps
-        rest = self._start()
+        self._source, self._read, self.steps, self.held = source, read, steps, list[Samples]()
+        self.passes = float(steps or (len(source) if hasattr(source, "__len__") else 1000))
+        rest = self._pass()
         if (first := next(rest, None)) is None:
             raise ValueError("The iterable has no batches.")
-        self.first, self._rest = first, chain[Samples]([first], rest)
+        self.first = first
+        self._rest: Iterator[Samples] = chain([first], rest)
 
-    def _start(self) -> Iterator[Samples]:
-        source: Any = self._source
-        if not isinstance(source, Iterable) and hasattr(source, "__len__"):
-            source = map(source.__getitem__, range(len(source)))
-        return (self._read(*four_parts(batch, "Each batch")) for batch in source)
+    def _pass(self) -> Iterator[Samples]:
+        for batch in each_batch(self._source):
+            yield self._read(*four_parts(batch, "Each batch"))
+        if hasattr(self._source, "on_epoch_end"):  # as Keras's loaders do, to shuffle
+            self._source.on_epoch_end()
 
-    def _forever(self) -> Iterator[Samples]:
-        while True:
-            yield from self._rest
-            self._rest = chain(self._start())
-            if (first := next(self._rest, None)) is None:
-                return
-            self._rest = chain([first], self._rest)
+    def _next(self) -> Samples | None:
+        if (samples := next(self._rest, None)) is None:
+            self._rest = self._pass()
+            return next(self._rest, None) if self.steps else None
+        return samples
 
     def epoch(self, *, joined: bool) -> Iterator[Run]:
-        batches = self._rest if self._steps is None else islice(self._forever(), self._steps)
         waiting: list[Samples] = []
-        for samples in batches:
+        for samples in islice(iter(self._next, None), self.steps):
             if waiting and _form(samples) != _form(waiting[0]):
                 yield _joined(waiting)
-            if not joined or not isinstance(samples.data.X, np.ndarray):
-                yield samples, samples.count
+            if not isinstance(samples.data.X, np.ndarray):
+                yield Run(samples, samples.count, range(1))
                 continue
             waiting.append(_copied(samples))
-            if len(waiting) >= min(_MOST_BATCHES, _MOST_BYTES / samples.data.X.nbytes):
+            if not joined or len(waiting) >= min(
+                _MOST_BATCHES, _MOST_BYTES / samples.data.X.nbytes
+            ):
                 yield _joined(waiting)
         if waiting:
             yield _joined(waiting)
-        if self._steps is None:
-            self._rest = chain(self._lazily())
 
-    def _lazily(self) -> Iterator[Samples]:
-        yield from self._start()
+
+def each_batch(source: Any) -> Iterable[Any]:
+    by_index = not isinstance(source, Iterable) and hasattr(source, "__len__")
+    return map(source.__getitem__, range(len(source))) if by_index else source
+
+
+def collected(source: Any, read: Reader, steps: int | None) -> list[Samples]:
+    return [run.samples for run in Batches(source, read, steps).epoch(joined=True)]
 
 
 def _arrays(samples: Samples) -> list[Any]:
@@ -137,6 +175,7 @@ def _joined(waiting: list[Samples]) -> Run:
     """One run of those batches, which are taken out of the list."""
     columns = zip(*map(_arrays, waiting), strict=True)
     arrays = [parts[0] if parts[0] is None else np.concatenate(parts) for parts in columns]
-    run = _with(waiting[0], waiting[0].count * len(waiting), arrays), waiting[0].count
+    batch, count = waiting[0].count, len(waiting)
+    run = Run(_with(waiting[0], batch * count, arrays), batch, range(count))
     waiting.clear()
     return run

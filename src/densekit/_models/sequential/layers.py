@@ -33,6 +33,7 @@ class Input(Layer):
     """The shape of a sample. Its first axis may be None, for sequences of any length."""
 
     def __init__(self, shape: Any, **options: Any) -> None:
+        options.pop("dtype", None)  # any type of number is read as it comes
         super().__init__(input_shape=shape, **options)
         self.shape = checked_shape(shape)
 
@@ -106,13 +107,13 @@ class _Normalization(Layer):
     beta_initializer = moving_mean_initializer = "zeros"
 
     def _keep(self, axis: int, epsilon: float, center: bool, scale: bool, *penalties: Any) -> None:
-        if axis != -1:
-            raise ValueError(f"Only the last axis can be normalised, not axis={axis!r}.")
-        self.axis, self.center, self.scale = -1, bool(center), bool(scale)
+        self.axis, self.center, self.scale = axis, bool(center), bool(scale)
         self.epsilon = check_number(epsilon, "epsilon", zero=False)
         self.beta_regularizer, self.gamma_regularizer = map(regularizer, penalties)
 
     def _weight_shapes(self, shape: Shape) -> dict[str, tuple[int, ...]]:
+        if self.axis not in (-1, len(shape)):
+            raise ValueError(f"Only the last axis can be normalised, not axis={self.axis!r}.")
         wanted = {"gamma": self.scale, "beta": self.center}
         return {
             name: (_width(self, shape),) for name in self._weight_names if wanted.get(name, True)
@@ -210,6 +211,8 @@ class Embedding(Layer):
         mask_zero: bool = False,
         **options: Any,
     ) -> None:
+        if "input_length" in options:
+            options["input_shape"] = (options.pop("input_length"),)
         super().__init__(**options)
         self.input_dim = check_count(input_dim, "input_dim")
         if self.input_dim > _MOST_ENTRIES:

@@ -17,7 +17,7 @@ from densekit._models.devices import EngineKeeper
 from densekit._models.limits import check_count
 from densekit._models.sequential import feeding, objectives, parts, running
 from densekit._models.sequential.callbacks import Callback, History, Logs, Printer, logged
-from densekit._models.sequential.samples import Samples, as_array
+from densekit._models.sequential.samples import Samples, as_array, on_host
 from densekit._models.sequential.structure import Structure
 from densekit._models.sequential.training import Training
 from densekit._plan.backprop import prediction_plan
@@ -181,12 +181,13 @@ class Sequential(Structure):
         verbose: int | str = "auto",
         callbacks: Sequence[Callback] | None = None,
         validation_split: float = 0.0,
-        validation_data: Sequence[Any] | None = None,
+        validation_data: Any = None,
         shuffle: bool = True,
         class_weight: dict[int, float] | None = None,
         sample_weight: Any = None,
         initial_epoch: int = 0,
         steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
         *,
         mask: Any = None,
     ) -> History:
@@ -195,66 +196,58 @@ class Sequential(Structure):
         Parameters
         ----------
         x : array, sparse matrix or GPU array; or an iterable of batches
-            A batch, like `validation_data`, is (x, y), (x, y, sample_weight) or
-            (x, y, sample_weight, mask).
+            A batch is (x, y), (x, y, sample_weight) or (x, y, sample_weight, mask).
         y : array
             A target for each sample or, if the output has steps, for each step.
         batch_size : int, default=32
         validation_split : float, default=0.0
             The share of the samples, from the end, that is measured and not trained on.
+        validation_data : one such batch, or an iterable of them, which is read once and kept
         mask : array of shape (n_samples, n_steps), optional
             False at padded steps, whose values and targets then change nothing.
         """
         read = partial(self._examples, class_weight=class_weight)
-        given, validation = (x, y, sample_weight, mask), None
-        batch = 32 if batch_size is None else check_count(batch_size, "batch_size")
-        steps = steps_per_epoch and check_count(steps_per_epoch, "steps_per_epoch")
+        given, validation = (x, y, sample_weight, mask), list[Samples]()
+        steps, share = (
+            _count(steps_per_epoch, "steps_per_epoch"),
+            parts.check_number(validation_split, "validation_split", below=1),
+        )
         numbers = range(
             check_count(initial_epoch, "initial_epoch", 0), check_count(epochs, "epochs", 0)
         )
-        share = parts.check_number(validation_split, "validation_split", below=1)
         if strangers := [c for c in callbacks or () if not isinstance(c, Callback)]:
             raise TypeError(f"A callback must be an instance of nn.Callback, not {strangers[0]!r}.")
-        batches = None
-        if y is None and not hasattr(x, "shape"):
-            if share or batch_size or sample_weight is not None or mask is not None:
-                raise ValueError(
-                    "An iterable brings its own batches, weights and masks, and cannot be split."
-                )
-            batches = feeding.Batches(x, read, steps)
-            first = batches.first
-        elif share and validation_data is None:
-            first, validation = feeding.split(read, self._examples, given, share)
-            feeding.warn_of_held_classes(self._objective(first), first, validation)
+        feed: feeding.Arrays | feeding.Batches
+        if _gives_batches(x, y, sample_weight, mask, batch_size, share or None):
+            feed = feeding.Batches(x, read, steps)
         else:
-            first = read(*given)
-        if validation_data is not None:
-            validation = self._examples(*feeding.four_parts(validation_data, "validation_data"))
-        self.stop_training, self.history = False, History()
-        reporters = [self.history, *[Printer()] * bool(verbose)]
-        for callback in (*(callbacks or ()), *reporters):
-            callback.model, callback.params = (
-                self,
-                {"epochs": epochs, "verbose": verbose, "steps": steps},
-            )
-        training = Training(self, first, callbacks or (), reporters)
-        known = steps or (len(x) if hasattr(x, "__len__") else 1000) if batches else 1
-        with closing(EngineKeeper()) as keeper, training.session(keeper, 3 * len(numbers) * known):
-            if batches is None:
-                training.fit(
-                    first,
-                    numbers,
-                    validation and validation.beside(first),
-                    batch,
-                    shuffle=shuffle,
-                    steps=steps,
-                )
+            if share and validation_data is None:
+                first, *validation = feeding.split(read, self._examples, given, share)
+                feeding.warn_of_held_classes(self._objective(first), first, *validation)
             else:
-                runs = partial(batches.epoch, joined=not training.by_batch)
-                training.fit(
-                    runs, numbers, validation and validation.beside(first), batch, shuffle=False
-                )
-        return self.history
+                first = read(*given)
+            feed = feeding.Arrays(
+                first, _count(batch_size, "batch_size") or 32, steps, shuffle=shuffle
+            )
+        if feeding.is_feed(validation_data):
+            validation = feeding.collected(
+                validation_data, self._examples, _count(validation_steps, "validation_steps")
+            )
+        elif validation_data is not None:
+            validation = [self._examples(*feeding.four_parts(validation_data, "validation_data"))]
+        history = History()
+        reporters = [history, *[Printer()] * bool(verbose)]
+        training = Training(self, feed.first, callbacks or (), reporters)
+        self.stop_training, self.history = False, history
+        for callback in (*(callbacks or ()), *reporters):
+            callback.model = self
+            callback.params = {"epochs": epochs, "verbose": verbose, "steps": feed.steps}
+        with (
+            closing(EngineKeeper()) as keeper,
+            training.session(keeper, 3 * len(numbers) * feed.passes),
+        ):
+            training.fit(feed, numbers, validation)
+        return history
 
     def train_on_batch(
         self,
@@ -266,14 +259,14 @@ class Sequential(Structure):
         *,
         mask: Any = None,
     ) -> Any:
-        """Take one step. Returns the loss before it and, as `evaluate` does, any metrics."""
+        """Take one step. Returns its loss, and any metrics as `evaluate` would have before it."""
         samples = self._examples(x, y, sample_weight, mask, class_weight)
         training = Training(self, samples)
         with training.session(self._keeper, 3), training.engine.holding(samples.data):
-            metrics = training.metrics(samples, whole=True)
+            metrics = training.metrics([samples], len(samples.data))
             # A power of two, so that few sizes of batch need kernels of their own.
             batch = 1 << (samples.count - 1).bit_length()
-            ((count, total),) = training.run(samples, batch, shuffle=False)
+            ((count, total),) = training.run(feeding.Run(samples, batch, range(1)))
         return _answer({"loss": total / count} | metrics, return_dict)
 
     # Use.
@@ -285,16 +278,14 @@ class Sequential(Structure):
         batch_size: int | None = None,
         verbose: int | str = "auto",
         sample_weight: Any = None,
+        steps: int | None = None,
         *,
         mask: Any = None,
         return_dict: bool = False,
     ) -> Any:
         """The loss, or a list of it and the metrics. `batch_size` changes nothing."""
-        if y is None and not hasattr(x, "shape"):
-            batches = [
-                samples
-                for samples, _ in feeding.Batches(x, self._examples, None).epoch(joined=True)
-            ]
+        if _gives_batches(x, y, sample_weight, mask):
+            batches = feeding.collected(x, self._examples, _count(steps, "steps"))
         else:
             batches = [self._examples(x, y, sample_weight, mask)]
         first, metrics = batches[0], self._compiled().metrics
@@ -317,20 +308,27 @@ class Sequential(Structure):
     ) -> Any:
         """The outputs, on the device of `x`, with zeros at masked steps.
 
-        `batch_size` and `verbose` change nothing.
+        An iterable of batches gives one NumPy array. `batch_size` and `verbose` change nothing.
         """
+        if feeding.is_feed(x) and _gives_batches(x, None, mask):
+            each = (b if isinstance(b, tuple | list) else [b] for b in feeding.each_batch(x))
+            results = (self.predict(b[0], mask=b[3] if len(b) > 3 else None) for b in each)
+            return np.concatenate([on_host(result, "The prediction") for result in results])
         samples = self._samples(x, mask)
         with self._engine(samples, 1) as engine:
             plan = prediction_plan(samples.lowered.predictor(), running.batch_for(engine, samples))
             return running.output(engine, plan, samples, samples.output_shape, self._dtype)
 
-    __call__ = predict
+    def __call__(self, x: Any, training: bool = False, mask: Any = None) -> Any:
+        if training:
+            raise ValueError("Only a layer can be called with training=True. Use train_on_batch.")
+        return self.predict(x, mask=mask)
 
     # Storing.
 
     def get_config(self) -> dict[str, Any]:
         """The structure, as plain data, from which `from_config` makes a model with new weights."""
-        seed = self.random_state if isinstance(self.random_state, int) else None
+        seed = int(self.random_state) if isinstance(self.random_state, int | np.integer) else None
         return {
             "name": self.name,
             "layers": self._described_layers(),
@@ -355,15 +353,29 @@ class Sequential(Structure):
         if device in ("cpu", "reference") and self.precision in select.GPU_PRECISIONS:
             self.precision = "auto"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> dict[str, Any]:
         from densekit._models.sequential import storing  # which imports this class
 
-        return type(self), (), (self.get_config(), storing.state_of(self))
+        extra = {name: vars(self)[name] for name in vars(self).keys() - vars(Sequential()).keys()}
+        return {"config": self.get_config(), "state": storing.state_of(self), "extra": extra}
 
-    def __setstate__(self, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    def __setstate__(self, kept: dict[str, Any]) -> None:
         from densekit._models.sequential import storing
 
-        vars(self).update(vars(storing.rebuilt(*state)))
+        vars(self).update(kept["extra"] | vars(storing.rebuilt(kept["config"], kept["state"])))
+
+
+def _count(value: Any, name: str) -> int | None:
+    return None if value is None else check_count(value, name)
+
+
+def _gives_batches(x: Any, y: Any, *only_for_arrays: Any) -> bool:
+    gives = y is None and not hasattr(x, "shape")
+    if gives and any(argument is not None for argument in only_for_arrays):
+        raise ValueError(
+            "An iterable brings its own batches, weights and masks, and cannot be split."
+        )
+    return gives
 
 
 def _answer(logs: Logs, as_dict: bool) -> Any:

@@ -160,7 +160,8 @@ def checked_metrics(given: Any) -> list[str | Metric]:
 def measure(
     metrics: Sequence[str | Metric], objective: Objective, scores: Array, y: Array
 ) -> dict[str, float]:
-    predicted, results = objective.predictions(scores) if metrics else scores, {}
+    predicted = objective.predictions(scores) if metrics else scores
+    results: dict[str, float] = {}
     for metric in metrics:
         if not isinstance(metric, str):
             name, values = getattr(metric, "__name__", type(metric).__name__), metric(y, predicted)
@@ -169,8 +170,10 @@ def measure(
         elif y.ndim == 2 and (
             metric == "binary_accuracy" or objective.targets == "binary" or y.shape[1] == 1
         ):
-            name, values = metric, (predicted > (0 if objective.from_logits else 0.5)) == (y > 0.5)
+            wanted = y > 0.5 if objective.targets == "binary" else y
+            name, values = metric, (predicted > (0 if objective.from_logits else 0.5)) == wanted
         else:
             name, values = metric, _hits(y, predicted)
-        results[name] = float(np.mean(values))
+        taken = name == "loss" or name in results
+        results[f"{name}_{len(results)}" if taken else name] = float(np.mean(values))
     return results

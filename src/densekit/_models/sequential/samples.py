@@ -1,7 +1,7 @@
 """Checks the arrays that a model is given, and lays them out as rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -111,6 +111,14 @@ class Samples:
         targets = self._targets(objective, on_host(y, "y"))
         row_weights = self._weights(weights)
         if class_weight is not None:
+            count = max(2, self.output_shape[-1])
+            if not isinstance(class_weight, Mapping) or not all(
+                k in range(count) for k in class_weight
+            ):
+                raise ValueError(
+                    f"class_weight must be a dict whose keys are classes from 0 to {count - 1}, "
+                    f"not {class_weight!r}."
+                )
             classes = classes_of(targets).tolist()
             by_class = np.array([class_weight.get(label, 1.0) for label in classes], np.float64)
             row_weights = by_class if row_weights is None else by_class * row_weights

@@ -36,6 +36,7 @@ class Solo:
         if precision not in select.PRECISIONS:
             raise ValueError(f"precision must be one of {select.PRECISIONS}, not {precision!r}.")
         x, self._samples = as_array(x), None
+        x = x.clone() if hasattr(x, "clone") else x.copy()  # the caller may reuse its memory
         layer._fit_to(tuple(x.shape[1:]), self._random)
         samples = Samples.of(self, [layer], x, mask, alone=True)
         lowered, X = samples.lowered, samples.data.X

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from densekit._models.sequential.layer import Layer, Shape, checked_shape, shown
-from densekit._models.sequential.layers import KINDS, Embedding, Input, layer_from
+from densekit._models.sequential.layers import KINDS, Embedding, Flatten, Input, layer_from
 from densekit._typing import Array
 
 
@@ -67,16 +67,19 @@ class Structure(ABC):
         return self._layers.pop()
 
     def _name(self, layer: Layer) -> None:
-        taken = {other.name for other in self._layers}
-        if layer.name in taken and layer._named:
-            raise ValueError(f"Two layers have the name {layer.name!r}.")
-        if layer.name in taken:
-            stem = layer.name.rstrip("0123456789").removesuffix("_")
+        """Only a name that nobody has chosen or seen in another model is changed."""
+        taken, stem = {other.name for other in self._layers}, layer.name
+        if stem in taken and not layer._named:
             layer.name = next(name for i in count(1) if (name := f"{stem}_{i}") not in taken)
+        layer._named = True
 
     def _built(self, layer: Layer, shape: Shape) -> Shape:
+        """Weights that were made earlier lose no precision, as another model may share them."""
+        fresh = not layer.built
         result, arrays = layer._fit_to(shape, self._random), layer._core._arrays
-        arrays.update({name: a.astype(self._dtype, copy=False) for name, a in arrays.items()})
+        for name, array in arrays.items():
+            dtype = self._dtype if fresh else np.promote_types(array.dtype, self._dtype)
+            arrays[name] = array.astype(dtype, copy=False)
         return result
 
     @property
@@ -95,7 +98,9 @@ class Structure(ABC):
         if not self._layers:
             raise ValueError("The model has no layers.")
         if not self.built:
-            self.build(shape)
+            kinds = {type(layer) for layer in self._layers}
+            any_length = (len(shape) > 2 or Embedding in kinds) and Flatten not in kinds
+            self.build((None, None, *shape[2:]) if any_length else shape)
         if not _matches(self._shapes[0], shape[1:]):
             raise ValueError(
                 f"The layer {self._layers[0].name!r} expects inputs of shape "

@@ -2,19 +2,19 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from densekit._engines.base import Engine
+from densekit._engines.base import DeviceError, Engine
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._models.devices import EngineKeeper
 from densekit._models.sequential import running
 from densekit._models.sequential.callbacks import Callback, Logs
-from densekit._models.sequential.feeding import Run
+from densekit._models.sequential.feeding import Arrays, Batches, Run
 from densekit._models.sequential.samples import Samples
 from densekit._plan.backprop import training_plan
 from densekit._plan.inputs import Settings, State, Stretch
@@ -42,22 +42,25 @@ class Training:
     ) -> None:
         self.model, self.first = model, first
         self.callbacks, self.reporters = callbacks, reporters
-        self.objective, self.optimizer = model._objective(first), model._compiled().optimizer
+        self.compiled, self.objective = model._compiled(), model._objective(first)
+        self.optimizer, self._trainable = (
+            self.compiled.optimizer,
+            [x.trainable for x in model.layers],
+        )
         self.by_batch = any(c._overrides(hook) for c in callbacks for hook in _BATCH_HOOKS)
-        self._held: Samples | None = None
         self._plans: dict[Any, Plan] = {}
         if not any(stage.trains for stage in first.lowered.stages):
-            warnings.warn("The model has no trainable weights.", stacklevel=3)
+            raise ValueError("The model has no trainable weights. Set a layer's trainable to True.")
 
     @contextmanager
     def session(self, keeper: EngineKeeper, passes: float) -> Iterator[None]:
-        """While it lasts, an engine has the weights. Ctrl-C keeps what it has reached."""
+        """While it lasts, an engine has the weights. An error or Ctrl-C keeps the work so far."""
         model, rule = self.model, self.optimizer._rule()[0]
         with model._engine(self.first, passes, keeper) as engine:
             self.engine: Engine = engine
             engine.require_room(OPTIMIZERS[rule].slots)
             state = State.fresh(self.first.lowered.flat(engine.dtype)[None], rule)
-            kept = model._compiled()
+            kept = self.compiled
             if kept.slots is not None and kept.slots.shape == state.slots[0].shape:
                 state.slots[0], state.steps[0] = kept.slots, kept.steps
             self._steps, self._shown = int(state.steps[0]), True
@@ -65,8 +68,9 @@ class Training:
             model.engine_ = engine.name
             try:
                 yield
-            except KeyboardInterrupt:
-                self._show()
+            except BaseException:
+                with suppress(ValueError, DeviceError):  # if the weights or the device are lost
+                    self._show()
                 raise
             self._show()
 
@@ -74,7 +78,7 @@ class Training:
         """Gives the model the engine's state, unless it has it already."""
         if self._shown:
             return
-        state, compiled = self.engine.read(), self.model._compiled()
+        state, compiled = self.engine.read(), self.compiled
         if not np.isfinite(state.parameters).all():
             raise ValueError(
                 "Training diverged, and the model keeps its earlier weights. Lower "
@@ -92,6 +96,14 @@ class Training:
             before = self.first.lowered.flat(self.engine.dtype)
             for callback in wanted:
                 getattr(callback, hook)(*arguments)
+            trainable = [layer.trainable for layer in self.model.layers]
+            if hook != "on_train_end" and (
+                self.model._compiled() is not self.compiled or trainable != self._trainable
+            ):
+                raise ValueError(
+                    "A callback cannot compile the model, or change its layers or which of them "
+                    "train. Do that between two calls of fit, the second with initial_epoch."
+                )
             if not np.array_equal(after := self.first.lowered.flat(self.engine.dtype), before):
                 self.engine.write(replace(self.engine.read(), parameters=after[None]))
         for reporter in self.reporters:
@@ -110,37 +122,37 @@ class Training:
             )
         return self._plans[key]
 
-    def run(
-        self, samples: Samples, batch: int, *, shuffle: bool, steps: int | None = None
-    ) -> Iterator[tuple[int, float]]:
-        """One pass over held samples. Yields some samples' number, and the sum of their losses."""
-        optimizer, objective, seed = self.optimizer, self.objective, self.model._compiled().seed
+    def run(self, run: Run) -> Iterator[tuple[int, float]]:
+        """Its samples must be held. Yields some samples' number, and the sum of their losses."""
+        optimizer, objective, samples = self.optimizer, self.objective, run.samples
         settings = Settings(
-            seed,
+            self.compiled.seed,
             weight_decay=optimizer.weight_decay,
             label_smoothing=objective.smoothing,
             moments=optimizer._rule()[1],
             dropout=samples.lowered.dropout,
             loss_scale=objective.scale,
         )
-        order = replace(samples.order, key=key_at(seed, self._steps) if shuffle else None)
-        rates = np.full(-(-samples.count // batch), optimizer.learning_rate)[:steps]
-        plan, each = self._plan(samples, batch), samples.lowered.steps
-        whole, most = Stretch(settings, order, 0, rates), 1 if self.by_batch else None
+        key = key_at(settings.seed, self._steps - run.steps.start) if run.shuffled else None
+        rates = np.full(len(run.steps), optimizer.learning_rate)
+        whole = Stretch(settings, replace(samples.order, key=key), run.steps.start, rates)
+        plan, each = self._plan(samples, run.batch), samples.lowered.steps
         self._shown = False
-        for rows, loss, penalty in run_pass(self.engine, plan, samples.data, whole, most):
+        for rows, loss, penalty in run_pass(
+            self.engine, plan, samples.data, whole, 1 if self.by_batch else None
+        ):
             self._steps += -(-rows // plan.batch)
-            self._shown = False
             yield rows // each, (loss + penalty) / each
             rates[:], self._shown = optimizer.learning_rate, False  # a callback may have run
 
-    def _epoch(self, runs: Iterable[Run], **options: Any) -> Logs | None:
-        count, total, step, last = 0, 0.0, 0, None
-        for given, batch in runs:
-            last = given.beside(self.first)
-            with self._holding(last):
-                pieces = self.run(last, batch, **options)
-                for _ in range(-(-last.count // batch))[: options.get("steps")]:
+    def _epoch(self, feed: Arrays | Batches) -> Logs | None:
+        count, total, step, recent = 0, 0.0, 0, list[Samples]()
+        for given in feed.epoch(joined=not self.by_batch):
+            run = given._replace(samples=given.samples.beside(self.first))
+            recent = _enough([*recent, run.samples]) if not feed.held else feed.held
+            with nullcontext() if feed.held else self.engine.holding(run.samples.data):
+                pieces = self.run(run)
+                for _ in run.steps:
                     if self.by_batch:
                         self.call("on_train_batch_begin", step, {})
                     if (piece := next(pieces, None)) is None:
@@ -153,60 +165,32 @@ class Training:
                         break
             if self.model.stop_training:
                 break
-        if last is None:
-            return None
         if not math.isfinite(total):
             self._show()
-        return {"loss": total / count} | self.metrics(last)
+        return {"loss": total / count} | self.metrics(recent, _MEASURED_ROWS) if count else None
 
-    def _holding(self, samples: Samples) -> Any:
-        return nullcontext() if samples is self._held else self.engine.holding(samples.data)
+    def metrics(self, batches: Sequence[Samples], most: int) -> Logs:
+        if not (metrics := self.compiled.metrics):
+            return {}
+        return running.scores_of(self.engine, batches, self.objective, metrics, most)
 
-    def metrics(self, samples: Samples, *, whole: bool = False) -> Logs:
-        metrics, most = (
-            self.model._compiled().metrics,
-            len(samples.data) if whole else _MEASURED_ROWS,
-        )
-        return (
-            running.scores_of(self.engine, [samples], self.objective, metrics, most)
-            if metrics
-            else {}
-        )
-
-    def _validate(self, held: Samples) -> Logs:
-        logs = running.scores_of(
-            self.engine, [held], self.objective, self.model._compiled().metrics
-        )
-        if any(any(s.weight_penalty) or any(s.bias_penalty) for s in held.lowered.stages):
-            logs["loss"] += held.lowered.penalty(self.engine.read_parameters()[0])
+    def _validate(self, batches: Sequence[Samples]) -> Logs:
+        logs = running.scores_of(self.engine, batches, self.objective, self.compiled.metrics)
+        lowered = self.first.lowered
+        if any(any(s.weight_penalty) or any(s.bias_penalty) for s in lowered.stages):
+            logs["loss"] += lowered.penalty(self.engine.read_parameters()[0])
         return {f"val_{name}": value for name, value in logs.items()}
 
-    def fit(
-        self,
-        source: Samples | Callable[[], Iterable[Run]],
-        epochs: range,
-        validation: Samples | None,
-        batch: int,
-        **options: Any,
-    ) -> None:
-        """`source` is the samples, or else gives each epoch's runs of them."""
-        self._held = source if isinstance(source, Samples) else None
-        held = [
-            s.data for s in (self._held, validation) if s is not None and self._held is not None
-        ]
-        logs: Logs = {}
+    def fit(self, feed: Arrays | Batches, epochs: range, validation: Sequence[Samples]) -> None:
+        validation, logs = [samples.beside(self.first) for samples in validation], Logs()
+        held = [*feed.held, *validation] if feed.held else []
         self.call("on_train_begin", logs)
-        with self.engine.holding(*held):
+        with self.engine.holding(*(samples.data for samples in held)):
             for epoch in epochs:
                 if self.model.stop_training:
                     break
                 self.call("on_epoch_begin", epoch, {})
-                runs = (
-                    [(source, min(batch, source.count))]
-                    if isinstance(source, Samples)
-                    else source()
-                )
-                if (found := self._epoch(runs, **options)) is None:
+                if (found := self._epoch(feed)) is None:
                     warnings.warn(
                         f"The iterator ran out of batches before epoch {epoch + 1}. Pass something "
                         "that can be iterated again, or set steps_per_epoch.",
@@ -216,3 +200,10 @@ class Training:
                 logs = found | (self._validate(validation) if validation else {})
                 self.call("on_epoch_end", epoch, logs)
         self.call("on_train_end", logs)
+
+
+def _enough(batches: list[Samples]) -> list[Samples]:
+    """The last of them, which have the rows to measure."""
+    while sum(len(samples.data) for samples in batches[1:]) >= _MEASURED_ROWS:
+        del batches[0]
+    return batches
