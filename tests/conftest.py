@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -51,3 +52,9 @@ def gpu():
     from densekit._engines.cuda.driver import get_device
 
     return get_device(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_is_heard():
+    """A shell's background job starts with Ctrl-C ignored, and the tests of it would never end."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

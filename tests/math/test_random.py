@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from densekit._math.random import dropout_factors, permute, philox
+from densekit._math.random import draw_64, draws, dropout_factors, permute, philox
 
 
 def test_philox_gives_the_published_answers():
@@ -30,3 +30,8 @@ def test_dropout_keeps_the_mean_and_differs_by_seed_step_and_site():
     for other in ((2, 2, 3), (1, 3, 3), (1, 2, 4), (1, 2 + 2**32, 3)):
         correlation = np.corrcoef(factors.ravel(), dropout_factors(0.3, (300, 301), *other).ravel())
         assert abs(correlation[0, 1]) < 0.02
+
+
+def test_one_wide_draw_is_the_first_two_words():
+    for seed, step in [(0, 0), (2**64 - 5, 2**40 + 3)]:
+        assert draw_64(seed, step, 9) == draws((1, 2), seed, step, 9).view(np.uint64)[0, 0]

@@ -3,6 +3,9 @@
 A draw depends only on its key and its place, so engines agree and a run can resume anywhere.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from densekit._typing import Array
@@ -14,22 +17,38 @@ _FEISTEL_ROUNDS = 8
 
 def philox(counter: tuple[Array | int, ...], key: int) -> Array:
     """Philox4x32-10 (Salmon et al. 2011): four words, on a new last axis, for each counter."""
-    a, b, c, d = np.broadcast_arrays(*(np.asarray(word, np.uint64) for word in counter))
+    words = np.broadcast_arrays(*(np.asarray(word, np.uint64) for word in counter))
+    return np.stack(_rounds(words, key), axis=-1).astype(np.uint32)
+
+
+def _rounds(counter: Sequence[Any], key: int) -> tuple[Any, ...]:
+    """On arrays of uint64, or on Python's integers, which are far quicker for one counter."""
+    a, b, c, d = counter
     key_low, key_high = key & _WORD, key >> 32
     for _ in range(10):
         first, second = a * 0xD2511F53, c * 0xCD9E8D57
         a, b = (second >> 32) ^ b ^ key_low, second & _WORD
         c, d = (first >> 32) ^ d ^ key_high, first & _WORD
         key_low, key_high = (key_low + _GOLDEN) & _WORD, (key_high + 0xBB67AE85) & _WORD
-    return np.stack([a, b, c, d], axis=-1).astype(np.uint32)
+    return a, b, c, d
 
 
 def draws(shape: tuple[int, ...], seed: int, step: int, site: int) -> Array:
     """32 random bits for each row and column. A `site` numbers one place in a step."""
     rows, width = shape
     quads = np.arange(-(-width // 4))
-    place = (quads, np.arange(rows)[:, None], step & _WORD, (step >> 32 << 16) | site)
+    place = (quads, np.arange(rows)[:, None], *_moment(step, site))
     return philox(place, seed).reshape(rows, -1)[:, :width]
+
+
+def draw_64(seed: int, step: int, site: int) -> int:
+    """The first two words of `draws`, as one number."""
+    low, high, *_ = _rounds((0, 0, *_moment(step, site)), seed)
+    return int(high << 32 | low)
+
+
+def _moment(step: int, site: int) -> tuple[int, int]:
+    return step & _WORD, (step >> 32 << 16) | site
 
 
 def uniform(words: Array) -> Array:

@@ -5,7 +5,7 @@ from itertools import repeat
 
 import numpy as np
 
-from densekit._math.random import draws
+from densekit._math.random import draw_64
 from densekit._plan.inputs import Order
 from densekit._typing import Array
 
@@ -16,7 +16,7 @@ def draw_key(random: np.random.RandomState) -> int:
 
 def key_at(seed: int, step: int) -> int:
     """The key of the epoch that starts at that step, from a site that no plan uses."""
-    return int(draws((1, 2), seed, step, 0xFFFF).view(np.uint64)[0, 0])
+    return draw_64(int(seed), int(step), 0xFFFF)
 
 
 def fixed(count: int, rows: Array | None) -> Iterator[Order]:
