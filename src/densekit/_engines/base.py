@@ -1,6 +1,7 @@
 """The contract that every engine meets."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from densekit._engines.places import OnePlace, Places
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
 from densekit._plan.network import Architecture
 from densekit._plan.primitives import Buffer, Plan
@@ -29,11 +31,13 @@ class Engine(ABC):
     """Holds the state of M models of one network, and runs that network's plans on it."""
 
     #: What `engine_` reports.
-    name: ClassVar[str]
+    name: str
     #: A low estimate of its speed, by which callers size work that should return promptly.
     flops_per_second: ClassVar[float]
     #: Whether the engine computes on a GPU.
     on_gpu: ClassVar[bool] = False
+    #: Its share of the CPU's threads, where other engines work beside it.
+    most_threads = sys.maxsize
 
     def __init__(self, network: Architecture, precision: str) -> None:
         self.network = network
@@ -107,6 +111,10 @@ class Engine(ABC):
     def holding(self, *datasets: Dataset) -> Iterator[None]:
         """Keeps data in the engine's own memory. `train` and `gradient` need theirs held."""
         yield
+
+    def places(self, plan: Plan, data: Dataset, wanted: int) -> Places:
+        """Room for at most that many models at a time, on data like that. It replaces the state."""
+        return OnePlace(self, plan)
 
     def steps_per_call(self, plan: Plan) -> int:
         """About a quarter of a second's steps: Ctrl-C is answered between calls."""

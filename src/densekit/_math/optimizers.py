@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import final
 
 import numpy as np
@@ -51,6 +52,13 @@ class Nesterov(_Velocity):
         return moments.beta_1 * self._accelerate(gradient, slots, size, moments) - size * gradient
 
 
+@lru_cache(maxsize=16)
+def _corrections(beta_1: float, beta_2: float, done: int, count: int) -> tuple[Array, Array]:
+    """Models that train side by side mostly share these."""
+    step = np.arange(1.0, count + 1) + done
+    return np.sqrt(1 - beta_2**step), 1 - beta_1**step
+
+
 @final
 class Adam(Optimizer):
     """Adam with the bias correction in the step size, which is where scikit-learn has it."""
@@ -58,8 +66,8 @@ class Adam(Optimizer):
     slots = 2
 
     def step_sizes(self, rates: Array, steps_done: int, moments: Moments) -> Array:
-        step = np.arange(1.0, len(rates) + 1) + steps_done
-        return rates * np.sqrt(1 - moments.beta_2**step) / (1 - moments.beta_1**step)
+        above, below = _corrections(moments.beta_1, moments.beta_2, steps_done, len(rates))
+        return rates * above / below
 
     def change(self, gradient: Array, slots: Array, size: float, moments: Moments) -> Array:
         slots[0] = moments.beta_1 * slots[0] + (1 - moments.beta_1) * gradient

@@ -12,6 +12,8 @@ from sklearn.utils.validation import check_is_fitted
 from densekit._engines import select
 from densekit._models.devices import EngineKeeper, portable_choice
 
+_TRANSIENT = ("_shown", "_engines", "_answers")
+
 
 class Interrupted(UserWarning):
     """Ctrl-C ended a fit, and the model holds the weights that it had reached."""
@@ -56,6 +58,10 @@ class Model(BaseEstimator, ABC):
         for name in {*self._stored.values(), "_notes"}.difference(kept):
             self.__dict__.pop(name, None)
 
+    def _drop_answers(self) -> None:
+        """Forgets the predictions that a fit in company made for the rows it was asked about."""
+        self.__dict__.pop("_answers", None)
+
     @contextmanager
     def _unchanged_on_failure(self) -> Iterator[None]:
         before = dict(vars(self))
@@ -77,11 +83,12 @@ class Model(BaseEstimator, ABC):
         `fit` frees its own when it ends, but other methods keep theirs for the next call. The model
         can still be used.
         """
-        self._keeper.close()
+        if "_engines" in self.__dict__:
+            self._keeper.close()
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return {name: value for name, value in state.items() if name not in ("_shown", "_engines")}
+        return {name: value for name, value in state.items() if name not in _TRANSIENT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -52,14 +52,14 @@ def check_matrix(model: Any, X: Any, width: int) -> Any:
     """Like `check_features`, for rows of `width` values that are not the model's features."""
     if (on_gpu := select.borrow(X, "X")) is not None:
         _check_gpu_shape(on_gpu)
-    X = (
-        _readable(check_array(X, **_CHECKS))
-        if on_gpu is None
-        else _on_model_s_device(model, on_gpu)
-    )
+    X = check_host_matrix(X) if on_gpu is None else _on_model_s_device(model, on_gpu)
     if X.shape[1] != width:
         raise ValueError(f"X has {X.shape[1]} columns, but the model has {width} hidden units.")
     return X
+
+
+def check_host_matrix(X: Any) -> Any:
+    return _readable(check_array(X, **_CHECKS))
 
 
 def _readable(X: Any) -> Any:

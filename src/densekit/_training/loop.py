@@ -1,17 +1,23 @@
-"""The one epoch loop."""
+"""One model's epochs: which steps come next, and what their losses mean for it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import islice
 
 import numpy as np
 
 from densekit._engines.base import Engine
+from densekit._engines.places import Course
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
 from densekit._plan.primitives import Plan
 from densekit._training.schedules import Schedule
 from densekit._training.stopping import History, Mark, Patience, Validation
+from densekit._typing import Array
+
+#: Reads the parameters of the model, (1, P), from wherever it is training.
+Reader = Callable[[], Array]
 
 
 class Ending(Enum):
@@ -37,6 +43,15 @@ class Observer:
         """Patience has run out. Unless training is `stopping`, the schedule has cut the rate."""
 
 
+def _summed(parts: Array, batch: int, rows_left: int) -> tuple[int, Array]:
+    """The rows in some steps, and the sums over them of the steps' means, (..., steps, 2)."""
+    steps = parts.shape[-2]
+    rows, sizes = min(steps * batch, rows_left), np.full(steps, float(batch))
+    sizes[-1] -= steps * batch - rows
+    with np.errstate(all="ignore"):
+        return rows, sizes @ parts
+
+
 def run_pass(
     engine: Engine, plan: Plan, data: Dataset, whole: Stretch, most: int | None = None
 ) -> Iterator[tuple[int, float, float]]:
@@ -50,20 +65,16 @@ def run_pass(
             whole.settings, whole.order, whole.first + first, whole.rates[first : first + most]
         )
         (parts,) = engine.train(plan, data, [stretch])
-        rows = min(len(parts) * batch, whole.order.count - stretch.first * batch)
-        sizes = np.full(len(parts), float(batch))
-        sizes[-1] -= len(parts) * batch - rows
-        with np.errstate(all="ignore"):
-            loss, penalty = (sizes @ parts).tolist()
-        yield rows, loss, penalty
+        rows, sums = _summed(parts, batch, whole.order.count - stretch.first * batch)
+        yield rows, float(sums[0]), float(sums[1])
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Loop:
-    """Trains one model. `history` and `schedule` are updated in place."""
+    """`rounds.run_loops` drives it. `state`, `history` and `schedule` are updated in place."""
 
-    engine: Engine
     plan: Plan
+    state: State
     data: Dataset
     rows: int
     orders: Iterator[Order]
@@ -78,78 +89,102 @@ class Loop:
     #: Whether the state has been trained before. Its own standing is then the one to beat.
     warm: bool = False
     #: For a model with no loss: what takes its place after each epoch.
-    gauge: Callable[[], float] | None = None
+    gauge: Callable[[Reader], float] | None = None
+    #: Rows of the data whose raw scores are wanted, in `answers`, from the trained model.
+    asked: Sequence[Order] = ()
+    answers: list[Array] = field(default_factory=list)
     epochs_run: int = 0
     best: Mark = field(default_factory=lambda: Mark(0))
+    ending: Ending | None = None
+    #: Whether `validated` must be called before it goes on.
+    awaits_validation: bool = False
 
-    def run(self, state: State) -> tuple[State, Ending]:
-        """Runs the schedule's epochs. If patience keeps the best, those parameters are returned."""
-        engine = self.engine
-        self._kept = state.parameters.copy() if self.patience.keeps_best else None
-        self._has_stepped = bool(state.steps.any())
-        engine.write(state)
-        with engine.holding(self.data, *([self.validation.data] if self.validation else [])):
-            try:
-                ending = self._epochs()
-            except KeyboardInterrupt:
-                ending = Ending.INTERRUPTED
-        state = engine.read()
-        if not np.isfinite(state.parameters).all():
-            ending = Ending.DIVERGED
-            state = State.fresh(state.parameters, self.plan.optimizer)
-        if self._kept is not None:
-            state.parameters = self._kept
-        return state, ending
+    def begin(self, read: Reader) -> None:
+        """Its state is in its place."""
+        self._read, self._steps = read, -(-self.rows // self.plan.batch)
+        self._kept = self.state.parameters.copy() if self.patience.keeps_best else None
+        self._was_fresh, self._rows_before = not self.state.steps.any(), self.history.rows_seen
+        self._epochs_begun, self._rest = 0, list[Course]()
+        self._total, self._loss = 0.0, math.nan
+        self.observer.started(self.schedule.epochs, self.rows)
+        # Earlier scores were on other rows, so measure again.
+        self.awaits_validation = self.warm and self.patience.keeps_best
+        if self.warm:
+            self.best = Mark(0, self.history.lowest_loss)
+        if not self.schedule.epochs:
+            self.ending = Ending.OUT_OF_EPOCHS
 
-    def _epochs(self) -> Ending:
-        history, observer = self.history, self.observer
-        observer.started(self.schedule.epochs, self.rows)
-        if self.warm and self.patience.keeps_best:
-            # Earlier scores were on other rows, so measure again.
-            self.best, history.stale_epochs = self._measure(math.nan), 0
-        elif self.warm:
-            self.best = Mark(0, history.lowest_loss)
-        while self.epochs_run < self.schedule.epochs:
-            loss = self._epoch()
-            loss = self.gauge() if self.gauge else loss
-            self.epochs_run += 1
-            mark = self._measure(loss)
-            history.rows_seen += self.rows
-            history.losses.append(loss)
-            if self.validation:
-                history.validation_scores.append(mark.validation_score)
-                history.validation_losses.append(mark.validation_loss)
-            observer.epoch_ended(
-                mark.epoch, loss, mark.validation_score if self.validation else None
-            )
-            if not math.isfinite(loss) and not np.isfinite(self.engine.read_parameters()).all():
-                return Ending.DIVERGED
-            if self._has_plateaued(mark):
-                stopping = not self.schedule.cut()
-                observer.reached_plateau(self.patience, self.schedule, stopping=stopping)
-                if stopping:
-                    return Ending.CONVERGED
-                history.stale_epochs = 0
-        return Ending.OUT_OF_EPOCHS
+    def next_course(self, most: int, *, ahead: bool) -> Course | None:
+        """At most that many steps, which will be run whatever the losses yet to come may be.
 
-    def _epoch(self) -> float:
-        """One pass over the rows. Returns its mean loss."""
-        batch, order = self.plan.batch, next(self.orders)
-        steps = -(-self.rows // batch)
-        rows_seen = self.history.rows_seen if self._has_stepped else 0
-        rates = self.schedule.rates(self.epochs_run, steps, rows_seen)
-        self._has_stepped = True
-        total, whole = 0.0, Stretch(self.settings, order, 0, rates)
-        for rows, loss, penalty in run_pass(self.engine, self.plan, self.data, whole):
-            total += loss * self.loss_scale + penalty
+        Only `ahead` does it begin an epoch before the one before has been heard of.
+        """
+        if not self._rest and (epochs := self._sure_epochs(ahead)) > 0:
+            numbers = range(self._epochs_begun, self.schedule.epochs)
+            numbers = numbers[: min(epochs, max(1, most // self._steps))]
+            self._epochs_begun = numbers.stop
+            rates = np.array([self._rates(number) for number in numbers])
+            orders = list(islice(self.orders, len(numbers)))
+            self._rest = [
+                Course(self.data, self.settings, orders, first, rates[:, first : first + most])
+                for first in reversed(range(0, self._steps, most))
+            ]
+        return self._rest.pop() if self._rest else None
+
+    def _sure_epochs(self, ahead: bool) -> int:
+        sure = 1.0
+        if ahead and self.validation is None and type(self.observer) is Observer:
+            sure = max(1, self.patience.epochs + 1 - self.history.stale_epochs)
+        return int(min(self.epochs_run + sure, self.schedule.epochs)) - self._epochs_begun
+
+    def _rates(self, epoch: int) -> Array:
+        rows_seen = 0 if self._was_fresh and not epoch else self._rows_before + epoch * self.rows
+        return self.schedule.rates(epoch, self._steps, rows_seen)
+
+    def hear(self, course: Course, parts: Array) -> None:
+        """Takes a course's losses."""
+        left = self.rows - course.first * self.plan.batch
+        rows, sums = _summed(parts, self.plan.batch, left)
+        for loss, penalty in sums.tolist():
+            self._total += loss * self.loss_scale + penalty
             self.observer.advanced(rows)
-        return total / self.rows
+            if rows < left or self.ending:
+                continue
+            self._loss = self.gauge(self._read) if self.gauge else self._total / self.rows
+            self._total, self.awaits_validation = 0.0, self.validation is not None
+            if self.validation is None:
+                self._end_epoch(Mark(self.epochs_run + 1, self._loss))
 
-    def _measure(self, loss: float) -> Mark:
-        if self.validation is None:
-            return Mark(self.epochs_run, loss)
-        score, validation_loss = self.validation.measure(self.engine)
-        return Mark(self.epochs_run, loss, score, validation_loss * self.loss_scale)
+    def validated(self, tally: Array) -> None:
+        assert self.validation is not None
+        score, loss = self.validation.measure(tally)
+        mark = Mark(self._epochs_begun, self._loss, score, loss * self.loss_scale)
+        self.awaits_validation = False
+        if not mark.epoch:
+            self.best, self.history.stale_epochs = mark, 0
+            return
+        self.history.validation_scores.append(mark.validation_score)
+        self.history.validation_losses.append(mark.validation_loss)
+        self._end_epoch(mark)
+
+    def _end_epoch(self, mark: Mark) -> None:
+        history, observer = self.history, self.observer
+        self.epochs_run = mark.epoch
+        history.rows_seen += self.rows
+        history.losses.append(mark.loss)
+        score = mark.validation_score if self.validation else None
+        observer.epoch_ended(mark.epoch, mark.loss, score)
+        if not math.isfinite(mark.loss) and not np.isfinite(self._read()).all():
+            self.ending = Ending.DIVERGED
+        elif self._has_plateaued(mark):
+            stopping = not self.schedule.cut()
+            observer.reached_plateau(self.patience, self.schedule, stopping=stopping)
+            if stopping:
+                self.ending = Ending.CONVERGED
+            else:
+                history.stale_epochs = 0
+        if self.ending is None and self.epochs_run == self.schedule.epochs:
+            self.ending = Ending.OUT_OF_EPOCHS
 
     def _has_plateaued(self, mark: Mark) -> bool:
         history, patience = self.history, self.patience
@@ -159,5 +194,15 @@ class Loop:
         if cost < lowest:
             self.best = mark
             if patience.keeps_best:
-                self._kept = self.engine.read_parameters()
+                self._kept = self._read()
         return history.stale_epochs > patience.epochs
+
+    def finish(self, state: State) -> None:
+        """Takes its state back. If patience keeps the best, those parameters replace the last."""
+        self.ending = self.ending or Ending.INTERRUPTED
+        if not np.isfinite(state.parameters).all():
+            self.ending = Ending.DIVERGED
+            state = State.fresh(state.parameters, self.plan.optimizer)
+        if self._kept is not None:
+            state.parameters = self._kept
+        self.state = state

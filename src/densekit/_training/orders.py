@@ -9,6 +9,8 @@ from densekit._math.random import draw_64
 from densekit._plan.inputs import Order
 from densekit._typing import Array
 
+_KEYS_AT_ONCE = 32
+
 
 def draw_key(random: np.random.RandomState) -> int:
     return int.from_bytes(random.bytes(8), "little")
@@ -26,7 +28,8 @@ def fixed(count: int, rows: Array | None) -> Iterator[Order]:
 def keyed(count: int, rows: Array | None, random: np.random.RandomState) -> Iterator[Order]:
     """Permutations that the engine computes. Shuffling on the host can outlast a GPU's epoch."""
     while True:
-        yield Order(count, rows, draw_key(random))
+        for key in np.frombuffer(random.bytes(8 * _KEYS_AT_ONCE), "<u8").tolist():
+            yield Order(count, rows, key)
 
 
 def shuffled(count: int, rows: Array | None, random: np.random.RandomState) -> Iterator[Order]:

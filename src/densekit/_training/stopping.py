@@ -1,46 +1,44 @@
 """Validation, and the record of epochs by which training decides to stop."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from densekit._engines.base import Engine
-from densekit._math.losses import LOSSES
-from densekit._plan.backprop import prediction_plan
-from densekit._plan.inputs import Dataset, Order
-from densekit._plan.network import Network
+from densekit._engines.places import Rows
+from densekit._math.tallies import classifies
 from densekit._typing import Array
-
-#: Takes encoded targets, raw scores and weights; higher is better.
-Metric = Callable[[Array, Array, Array | None], float]
 
 
 @dataclass(frozen=True, eq=False)
 class Validation:
-    """Held-out rows, which may be some of the training set's."""
+    """Held-out rows, which may be some of the training set's, and the loss of their targets."""
 
-    network: Network
-    data: Dataset
-    order: Order
-    metric: Metric
+    rows: Rows
+    loss: str
 
-    def measure(self, engine: Engine) -> tuple[float, float]:
-        """The metric and the mean loss, with no dropout, smoothing or penalty. NaN on overflow."""
-        network = self.network
-        plan = prediction_plan(network, engine.prediction_batch(), len(network.layers) - 1)
-        scores = engine.forward(plan, self.data, self.order)
-        if not np.isfinite(scores).all():
-            return math.nan, math.nan
-        assert self.data.y is not None
-        rows = slice(None) if self.order.rows is None else self.order.rows
-        y = self.data.y[rows]
-        weights = None if self.data.weights is None else self.data.weights[rows]
-        loss = LOSSES[network.loss]
-        with np.errstate(all="ignore"):
-            mean = np.average(loss.value(scores, loss.target(y, scores, 0)), weights=weights)
-            return float(self.metric(y, scores, weights)), float(mean)
+    @cached_property
+    def _totals(self) -> tuple[float, Array]:
+        """The rows' weight and, for regression, each output's sum of squares about its mean."""
+        y, weights = self.rows.targets()
+        weights = np.ones(len(y)) if weights is None else weights
+        if classifies(self.loss):
+            return float(weights.sum()), np.empty(0)
+        return float(weights.sum()), weights @ np.square(y - np.average(y, 0, weights))
+
+    def measure(self, tally: Array) -> tuple[float, float]:
+        """`score`'s figure, and the mean loss with no smoothing or penalty. NaN on overflow."""
+        (loss, *outcomes), (weight, spreads) = tally.tolist(), self._totals
+        if not all(map(math.isfinite, outcomes)):
+            return math.nan, loss / weight
+        if classifies(self.loss):
+            return outcomes[0] / weight, loss / weight
+        # As in scikit-learn's R², a constant target scores 1 if it is hit exactly, and else 0.
+        pairs = zip(outcomes, spreads.tolist(), strict=True)
+        shares = [errors / spread if spread else float(errors > 0) for errors, spread in pairs]
+        return 1 - sum(shares) / len(shares), loss / weight
 
 
 @dataclass
@@ -57,8 +55,7 @@ class History:
     lowest_loss: float = math.inf
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(NamedTuple):
     """How a model stood after `epoch` of this call, counted from 1; 0 is before the first."""
 
     epoch: int

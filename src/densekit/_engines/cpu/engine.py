@@ -178,7 +178,7 @@ class NativeEngine(HostEngine):
                 from scipy.linalg import cython_blas
 
                 gemm = cython_blas.__pyx_capi__["dgemm" if self.dtype == np.float64 else "sgemm"]
-            threads = threads_for(plan.flops_per_row * rows, steps)
+            threads = min(threads_for(plan.flops_per_row * rows, steps), self.most_threads)
             if program.uses_blas and self._build == "portable":
                 threads = 1  # BLAS has nearly all the work, and its threads would compete with ours
             kind = getattr(

@@ -28,6 +28,13 @@ def _cores() -> int:
     return int(cpu_count(only_physical_cores=True))
 
 
+def usable_threads() -> int:
+    """How many models to train side by side. Unlike one model's threads, these can share a core."""
+    from joblib import cpu_count
+
+    return min(thread_limit(), int(cpu_count()))
+
+
 def threads_for(flops_per_step: float, steps: int) -> int:
     useful = int(min(flops_per_step / _FLOPS_PER_THREAD, flops_per_step * steps / _FLOPS_TO_START))
     return 1 if useful < 2 else min(useful, thread_limit(), _cores())

@@ -1,6 +1,7 @@
 """What the two estimators share: fitting's entry point, prediction, and stored state."""
 
 import textwrap
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from numbers import Integral
@@ -11,14 +12,16 @@ import numpy as np
 from densekit._math.losses import LOSSES
 from densekit._models import inputs
 from densekit._models.base import Model
+from densekit._models.company import Company
 from densekit._models.mlp import arguments
 from densekit._models.mlp.examples import Examples
-from densekit._models.mlp.fitting import Fitting
+from densekit._models.mlp.fitting import Fitting, Given
 from densekit._models.mlp.weights import Weights, mlp_network
 from densekit._plan.backprop import prediction_plan
 from densekit._plan.inputs import Dataset, DeviceArray, Order, State
 from densekit._plan.network import Network
 from densekit._training.loop import Observer
+from densekit._training.together import Fit, run_alone
 from densekit._typing import Array
 
 _LOSS_OF_OUTPUT = {loss.out_activation: name for name, loss in LOSSES.items()}
@@ -70,10 +73,6 @@ class BaseMLP(Model):
     def _encode(self, y: Any, name: str) -> Array:
         """Targets as a `Dataset` holds them."""
 
-    @abstractmethod
-    def _metric(self, y: Array, scores: Array, weights: Array | None) -> float:
-        """What `score` would give, from encoded targets and raw scores."""
-
     @property
     def _is_binary(self) -> bool:
         """Whether it tells two classes apart, by one logistic output."""
@@ -122,18 +121,49 @@ class BaseMLP(Model):
 
     def _train(
         self,
-        training: tuple[Any, Any, Any],
-        validation: tuple[Any, Any, Any] = (None, None, None),
+        training: Given,
+        validation: Given = (None, None, None),
         *,
         incremental: bool = False,
         observer: Observer | None = None,
     ) -> Self:
         self._validate_params()
         with self._unchanged_on_failure():
-            fitting = Fitting(self, incremental=incremental, observer=observer)
-            fitting.run(training, validation)
-        fitting.warn()
+            task = self._task(training, validation, Company(), incremental, observer)
+            _, found = run_alone(task, self._keeper.using)
+        for warning in found:  # last, so that one raised as an error leaves a fitted model
+            warnings.warn(warning, stacklevel=3)
         return self
+
+    def _fitting(
+        self,
+        X: Any,
+        y: Any,
+        company: Company,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Fit[float]:
+        """`fit`, as one of many, with arguments that have been validated. Returns its seconds."""
+        training, validation = (X, y, sample_weight), (X_val, y_val, sample_weight_val)
+        seconds, found = yield from self._task(training, validation, company, False, None)
+        for warning in found:
+            warnings.warn(warning, stacklevel=2)
+        return seconds
+
+    def _task(
+        self,
+        training: Given,
+        validation: Given,
+        company: Company,
+        incremental: bool,
+        observer: Observer | None,
+    ) -> Fit[tuple[float, list[Warning]]]:
+        fitting = Fitting(self, company, incremental=incremental, observer=observer)
+        yield from fitting.run(training, validation)
+        return fitting.job.seconds, fitting.warnings
 
     # Weights and engines.
 
@@ -210,6 +240,9 @@ class BaseMLP(Model):
 
         With `flatten`, a single column becomes a vector.
         """
+        for asked, scores, dtype in vars(self).get("_answers", ()):
+            if asked is X and layer in (None, self.n_layers_ - 2):
+                return self._finished(scores.astype(dtype), layer, finish, flatten)
         X = inputs.check_features(self, X, reset=False)
         weights = self._weights()
         network, data = self._network(weights.widths), self._dataset(X, weights.widths[0])
@@ -232,6 +265,16 @@ class BaseMLP(Model):
         result = finish(result) if finish else result
         numeric = result.dtype.kind in "biuf"
         return X.upload_like(result) if isinstance(X, DeviceArray) and numeric else result
+
+    def _finished(
+        self, scores: Array, layer: int | None, finish: Callable[[Array], Array] | None, flat: bool
+    ) -> Array:
+        """What `_run` gives, from the raw scores."""
+        if layer is None:
+            with np.errstate(all="ignore"):
+                scores = LOSSES[_LOSS_OF_OUTPUT[self.out_activation_]].mean(scores)
+        scores = scores[:, 0] if flat and scores.shape[1] == 1 else scores
+        return finish(scores) if finish else scores
 
     def hidden_outputs(self, X: Any, layer: int = -1) -> Any:
         """The outputs of one hidden layer, as features for another model.

@@ -220,10 +220,6 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
             )
         return result
 
-    def _metric(self, y: Array, scores: Array, weights: Array | None) -> float:
-        right = scores.argmax(axis=1) == y if y.ndim == 1 else ((scores > 0) == y).all(axis=1)
-        return float(np.average(right, weights=weights))
-
 
 def _both_signs(scores: Array) -> Array:
     """The logistic scores of both classes, from that of the second."""

@@ -1,5 +1,7 @@
 """The rows of one fit: checked, encoded, weighted, split and scaled."""
 
+from collections.abc import Sequence
+from copy import copy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -7,11 +9,12 @@ from scipy import sparse
 from sklearn.model_selection import train_test_split
 from sklearn.utils.validation import check_array, check_consistent_length, column_or_1d
 
+from densekit._engines.places import Rows
 from densekit._models import inputs
+from densekit._models.company import Company
 from densekit._models.mlp.weights import Weights
 from densekit._models.scaling import fit_scaling
 from densekit._plan.inputs import Dataset, Order
-from densekit._plan.network import Network
 from densekit._training.stopping import Validation
 from densekit._typing import Array
 
@@ -24,8 +27,22 @@ def class_indices(y: Array) -> Array:
     return y if y.ndim == 1 else y[:, 0].astype(np.intp)
 
 
+#: What a model learns from the shapes and classes of its data, and from their scales.
+SHAPES = ("n_features_in_", "feature_names_in_", "classes_", "out_activation_", "n_outputs_")
+_SCALES = ("feature_mean_", "feature_scale_", "_target_scaling")
+
+
+def attributes(model: Any, names: Sequence[str]) -> dict[str, Any]:
+    return {name: vars(model)[name] for name in names if name in vars(model)}
+
+
+def adopt(model: Any, given: dict[str, Any]) -> None:
+    for name, value in given.items():
+        setattr(model, name, copy(value))
+
+
 class Examples:
-    """The constructor learns the shapes, and `prepare` sets the rest. A split never copies X."""
+    """`of` learns the shapes, and `prepare` sets the rest. A split never copies X."""
 
     training: Dataset
     validation: Validation | None = None
@@ -42,9 +59,34 @@ class Examples:
         self._y = model._encode(y, "y")
         self._class_weights = model._class_weights(self._y, weights, incremental=incremental)
         self._given_weights, self._weights = weights, self._weighted(self._y, weights)
+        self._shapes = attributes(model, SHAPES)
+
+    @classmethod
+    def of(
+        cls,
+        model: "BaseMLP",
+        given: tuple[Any, Any, Any],
+        company: Company,
+        *,
+        first: bool,
+        incremental: bool,
+    ) -> "Examples":
+        """The data is checked once for all the models of a company that read it alike."""
+        reading = type(model), model.loss, repr(getattr(model, "class_weight", None)), first
+        examples = copy(
+            company.once(
+                reading, given, lambda: cls(model, given, first=first, incremental=incremental)
+            )
+        )
+        examples._model = model
+        adopt(model, examples._shapes)
+        return examples
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
         # Bytes that are about to be scaled are pixels or the like, and need no float64.
-        single = self.X.dtype == np.float32 or (self.X.dtype == np.uint8 and model.scaling)
-        self.dtype = np.dtype(np.float32 if single else np.float64)
+        single = self.X.dtype == np.float32 or (self.X.dtype == np.uint8 and self._model.scaling)
+        return np.dtype(np.float32 if single else np.float64)
 
     def _check(
         self, given: tuple[Any, Any, Any], name: str, *, reset: bool
@@ -78,23 +120,41 @@ class Examples:
 
     def prepare(
         self,
-        network: Network,
+        loss: str,
         given: tuple[Any, Any, Any],
         random: np.random.RandomState,
+        company: Company,
         *,
         split: bool,
     ) -> None:
         """`given` is the user's validation set, or Nones. Without one, `split` holds rows out."""
-        model, width = self._model, self.X.shape[1]
+        model = self._model
         held_out = self._split(random) if split and given[0] is None else None
+        if model.scaling and (held_out is not None or not self._first):  # its scales are its own
+            company = Company()
+        scales, self.training, self.validation = company.once(
+            model.scaling, [self._shapes, *given], lambda: self._datasets(loss, given)
+        )
+        if self._first:
+            adopt(model, scales)
+        _require_weight(self._weights, self.rows, "training")
+        if held_out is not None:
+            self.validation = Validation(Rows(self.training, Order(len(held_out), held_out)), loss)
+        if self.validation:
+            data, order = self.validation.rows
+            _require_weight(data.weights, order.rows, "validation")
+
+    def _datasets(
+        self, loss: str, given: tuple[Any, Any, Any]
+    ) -> tuple[dict[str, Any], Dataset, Validation | None]:
+        model, width, validation = self._model, self.X.shape[1], None
         if self._first:
             self._fit_scales()
         elif bool(model.scaling) != (getattr(model, "feature_scale_", None) is not None):
             raise ValueError(
                 "scaling has changed since the model was fitted. Fit it with warm_start=False."
             )
-        self.training = model._dataset(self.X, width, self._scaled(self._y), self._weights)
-        _require_weight(self._weights, self.rows, "training")
+        training = model._dataset(self.X, width, self._scaled(self._y), self._weights)
         if given[0] is not None:
             X, y, weights = self._check(given, "y_val", reset=False)
             if len(y) < 2:
@@ -103,13 +163,18 @@ class Examples:
             data = model._dataset(
                 inputs.beside(X, self.X), width, self._scaled(y), self._weighted(y, weights)
             )
-            self.validation = Validation(network, data, Order(len(y)), model._metric)
-        elif held_out is not None:
-            self.validation = Validation(
-                network, self.training, Order(len(held_out), held_out), model._metric
-            )
-        if self.validation:
-            _require_weight(self.validation.data.weights, self.validation.order.rows, "validation")
+            validation = Validation(Rows(data, Order(len(y))), loss)
+        return attributes(model, _SCALES), training, validation
+
+    def on_whole(self, company: Company) -> tuple[Dataset, Array | None, Validation | None]:
+        """The data, the training rows and the validation set, within the company's one copy."""
+        (data, places), validation = company.on_whole(self.training), self.validation
+        if places is None or self.rows is None:
+            return data, self.rows if places is None else places, validation
+        assert validation is not None
+        held_out = places[validation.rows.order.rows]
+        rows = Rows(data, Order(len(held_out), held_out))
+        return data, places[self.rows], Validation(rows, validation.loss)
 
     def unlabelled(self) -> tuple[Any, Array | None]:
         """The features, with the weights that the user gave. Rows that are held out have none."""
@@ -162,6 +227,12 @@ class Examples:
         if self._target_scaling is not None:
             mean, scale = self._target_scaling
             weights.rescale_outputs(-mean / scale, 1 / scale)
+
+    def restored(self, scores: Array) -> Array:
+        """Training's raw scores, in the targets' own units."""
+        if self._target_scaling is None:
+            return scores
+        return scores * self._target_scaling[1] + self._target_scaling[0]
 
     def restore_outputs(self, weights: Weights) -> None:
         """Makes a trained network predict in the targets' own units."""

@@ -1,42 +1,59 @@
 """One call of `fit` or `partial_fit`: from the user's arguments to the loop, and back."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
+from densekit._engines import select
 from densekit._engines.base import Engine
 from densekit._math.optimizers import OPTIMIZERS, Moments
 from densekit._models import inputs
 from densekit._models.base import Interrupted
+from densekit._models.company import Company, held_by
 from densekit._models.limits import hidden_widths
 from densekit._models.mlp import reports
 from densekit._models.mlp.examples import Examples
 from densekit._models.mlp.weights import Weights, initial_parameters
 from densekit._plan.backprop import training_plan
 from densekit._plan.inputs import Order, Settings, State
+from densekit._plan.network import Network
+from densekit._plan.primitives import Plan
 from densekit._training import lbfgs, orders
 from densekit._training.loop import Ending, Loop, Observer
 from densekit._training.schedules import Schedule
 from densekit._training.stopping import History, Patience
+from densekit._training.together import Fit, Job
 from densekit._typing import Array
 
 if TYPE_CHECKING:
     from densekit._models.mlp.base import BaseMLP
 
 _NOT_FOR_LBFGS = ("dropout", "input_dropout", "weight_decay", "max_norm")
+#: Before this many parameters are drawn, the engine is asked whether it has room for them.
+_MANY_PARAMETERS = 10**7
+#: Features, targets and sample weights.
+Given = tuple[Any, Any, Any]
+
+
+@lru_cache(maxsize=64)
+def _plan(
+    network: Network, batch: int, optimizer: str | None, sites: tuple[int, ...], limited: bool
+) -> Plan:
+    return training_plan(network, batch, optimizer, dropout_sites=sites, max_norm=limited)
 
 
 class Fitting:
     """Draws from `random_state` in scikit-learn's order: weights, then the split, then shuffles."""
 
-    def __init__(self, model: "BaseMLP", *, incremental: bool, observer: Observer | None) -> None:
-        self.model = model
-        self.incremental = incremental
+    def __init__(
+        self, model: "BaseMLP", company: Company, *, incremental: bool, observer: Observer | None
+    ) -> None:
+        self.model, self.company, self.incremental = model, company, incremental
         self.observer = observer or (reports.Printer() if model.verbose else Observer())
         self.first = not hasattr(model, "coefs_") or not (model.warm_start or incremental)
         self.random = check_random_state(model.random_state)
@@ -46,61 +63,55 @@ class Fitting:
             "adam": "adam",
         }.get(model.solver)
 
-    def run(self, training: tuple[Any, Any, Any], validation: tuple[Any, Any, Any]) -> None:
-        model = self.model
+    def run(self, training: Given, validation: Given) -> Fit[None]:
+        model, company = self.model, self.company
         self._check_combinations(validation)
         hidden = hidden_widths(model.hidden_layer_sizes)
         if self.first:
             model._forget("classes_")
-        self.examples = examples = Examples(
-            model, training, first=self.first, incremental=self.incremental
+        self.examples = examples = Examples.of(
+            model, training, company, first=self.first, incremental=self.incremental
         )
         widths = (examples.X.shape[1], *hidden, model.n_outputs_)
         self.network = network = model._network(widths)
         # With several outputs scikit-learn reports the mean squared error but descends on the sum.
         self.loss_scale = 1 / widths[-1] if network.loss == "squared" else 1.0
         dtype = examples.dtype if self.first else model._weights().flat.dtype
-        flops = (
-            6.0 * network.size * examples.X.shape[0] * (1 if self.incremental else model.max_iter)
-        )
-        # Rounding errors would derail L-BFGS's line search.
-        exact = model.precision == "auto" and self.optimizer is None
-        choice = inputs.choose_engine(
-            model, examples.X, "float64" if exact else model.precision, dtype, flops
-        )
-        with model._keeper.using(network, *choice) as engine:
-            engine.require_room(OPTIMIZERS[self.optimizer].slots if self.optimizer else 1)
-            parameters = self._starting_parameters(dtype)
-            examples.prepare(
-                network,
-                validation,
-                self.random,
-                split=bool(self.optimizer and model.early_stopping),
-            )
-            if self.first:
-                model._pretrain(Weights.of(widths, parameters), examples, self.random)
-            else:
-                examples.standardise_outputs(Weights.of(widths, parameters))
-            model.engine_, model.n_layers_ = engine.name, len(widths)
-            train = self._descend if self.optimizer else self._minimize
-            weights = Weights.of(widths, train(engine, parameters).astype(dtype, copy=False))
+        self._choose_engine(dtype)
+        parameters = self._starting_parameters(dtype)
+        split = bool(self.optimizer and model.early_stopping)
+        examples.prepare(network.loss, validation, self.random, company, split=split)
+        if self.first:
+            model._pretrain(Weights.of(widths, parameters), examples, self.random)
+        else:
+            examples.standardise_outputs(Weights.of(widths, parameters))
+        parameters = yield from (self._descend if self.optimizer else self._minimize)(parameters)
+        weights = Weights.of(widths, parameters.astype(dtype, copy=False))
+        model.engine_, model.n_layers_ = self.job.engine, len(widths)
         if not self.incremental:
             model.close()
         examples.restore_outputs(weights)
         if not np.isfinite(weights.flat).all():
-            raise ValueError(reports.diverged_error(model))
+            raise reports.Diverged(reports.diverged_error(model))
         model._show(weights)
         if not self.incremental and (
             warning := reports.one_class_warning(model, examples.training)
         ):
             self.warnings.append(warning)
 
-    def warn(self) -> None:
-        """Comes last, so that a warning raised as an error leaves a fitted model."""
-        for warning in self.warnings:
-            warnings.warn(warning, stacklevel=4)
+    def _choose_engine(self, dtype: np.dtype[Any]) -> None:
+        model, X, size = self.model, self.examples.X, self.network.size
+        epochs = 1 if self.incremental else model.max_iter
+        flops = 6.0 * size * X.shape[0] * epochs * self.company.size
+        # Rounding errors would derail L-BFGS's line search.
+        exact = model.precision == "auto" and self.optimizer is None
+        precision = "float64" if exact else model.precision
+        self.device, self.precision = inputs.choose_engine(model, X, precision, dtype, flops)
+        if size > _MANY_PARAMETERS:
+            with select.open_engine(self.network, self.device, self.precision) as engine:
+                engine.require_room(OPTIMIZERS[self.optimizer].slots if self.optimizer else 1)
 
-    def _check_combinations(self, validation: tuple[Any, Any, Any]) -> None:
+    def _check_combinations(self, validation: Given) -> None:
         model = self.model
         X_val, y_val, weights = (part is not None for part in validation)
         if X_val != y_val or (weights and not X_val):
@@ -141,14 +152,19 @@ class Fitting:
             dropout=dropout,
         )
 
-    def _minimize(self, engine: Engine, parameters: Array) -> Array:
-        model = self.model
-        objective = lbfgs.Objective(
-            engine, self.network, self.examples.training, self._settings(), self.loss_scale
-        )
-        result = lbfgs.minimize(
-            objective, parameters, max_iter=model.max_iter, max_fun=model.max_fun, tol=model.tol
-        )
+    def _minimize(self, parameters: Array) -> Fit[Array]:
+        model, results = self.model, []
+        limits = {name: getattr(model, name) for name in ("max_iter", "max_fun", "tol")}
+
+        def minimize(engine: Engine) -> None:
+            objective = lbfgs.Objective(
+                engine, self.network, self.examples.training, self._settings(), self.loss_scale
+            )
+            results.append(lbfgs.minimize(objective, parameters, **limits))
+
+        self.job = Job(self.network, self.device, self.precision, minimize)
+        yield [self.job]
+        (result,) = results
         model.n_iter_, model.loss_ = min(int(result.nit), model.max_iter), float(result.fun)
         model.t_ = getattr(model, "t_", 0)
         model.__dict__.pop("_optimizer_state", None)
@@ -156,7 +172,7 @@ class Fitting:
             self.warnings.append(reports.lbfgs_warning(result, model.n_iter_))
         return result.x
 
-    def _descend(self, engine: Engine, parameters: Array) -> Array:
+    def _descend(self, parameters: Array) -> Fit[Array]:
         model, examples = self.model, self.examples
         history, settings = self._history(), self._settings()
         sites = [site for site, rate in enumerate(settings.dropout) if rate]
@@ -165,25 +181,28 @@ class Fitting:
         limited = model.max_norm is not None
         state, cuts = self._state(parameters)
         schedule = self._schedule(cuts)
+        data, rows, validation = examples.on_whole(self.company)
         loop = Loop(
-            engine=engine,
-            plan=training_plan(
-                self.network, self._batch(), self.optimizer, dropout_sites=sites, max_norm=limited
-            ),
-            data=examples.training,
+            plan=_plan(self.network, self._batch(), self.optimizer, tuple(sites), limited),
+            state=state,
+            data=data,
             rows=examples.count,
-            orders=self._orders(engine),
+            orders=self._orders(rows),
             settings=settings,
             schedule=schedule,
             patience=self._patience(schedule),
             history=history,
             observer=self.observer,
-            validation=examples.validation,
+            validation=validation,
             loss_scale=self.loss_scale,
             warm=not self.first,
+            asked=() if data is examples.training else self.company.questions(),
         )
-        state, ending = loop.run(state)
-        self._record(loop, state)
+        holds = held_by(loop, examples.X, rows)
+        self.job = Job(self.network, self.device, self.precision, loop, holds)
+        yield [self.job]
+        self._record(loop)
+        ending = loop.ending
         if ending is Ending.DIVERGED and model.early_stopping:
             self.warnings.append(reports.diverged_warning(model, loop.best.epoch))
         elif ending is Ending.INTERRUPTED:
@@ -195,7 +214,7 @@ class Fitting:
                     "optimization hasn't converged yet."
                 )
             )
-        return state.parameters[0]
+        return loop.state.parameters[0]
 
     def _batch(self) -> int:
         asked, rows = self.model.batch_size, self.examples.count
@@ -206,11 +225,11 @@ class Fitting:
             self.warnings.append(UserWarning(message))
         return min(200 if asked == "auto" else int(asked), rows)
 
-    def _orders(self, engine: Engine) -> Iterator[Order]:
-        count, rows = self.examples.count, self.examples.rows
+    def _orders(self, rows: Array | None) -> Iterator[Order]:
+        count = self.examples.count
         if not self.model.shuffle:
             return orders.fixed(count, rows)
-        keyed = engine.on_gpu and engine.precision != "float64"
+        keyed = self.device.startswith("cuda") and self.precision != "float64"
         return (orders.keyed if keyed else orders.shuffled)(count, rows, self.random)
 
     def _schedule(self, cuts: int) -> Schedule:
@@ -255,8 +274,12 @@ class Fitting:
             lowest = min(filter(np.isfinite, training), default=np.inf)
         return History(getattr(model, "t_", 0), training, scores, losses, stale, lowest)
 
-    def _record(self, loop: Loop, state: State) -> None:
-        model, history = self.model, loop.history
+    def _record(self, loop: Loop) -> None:
+        model, history, state = self.model, loop.history, loop.state
+        if loop.answers:
+            pairs = zip(self.company.asked, loop.answers, strict=True)
+            dtype = np.promote_types(self.examples.dtype, self.examples.X.dtype)
+            model._answers = [(X, self.examples.restored(z), dtype) for (X, _), z in pairs]
         model.n_iter_, model.t_ = loop.epochs_run, history.rows_seen
         model.loss_curve_ = history.losses
         model.loss_ = history.losses[-1] if history.losses else np.nan

@@ -117,9 +117,3 @@ class MLPRegressor(RegressorMixin, BaseMLP):
                 f'loss="poisson" needs targets that are not negative, but `{name}` has {y.min()}.'
             )
         return y
-
-    def _metric(self, y: Array, scores: Array, weights: Array | None) -> float:
-        predicted = np.exp(scores) if self.out_activation_ == "exp" else scores
-        if not np.isfinite(predicted).all():
-            return np.nan
-        return float(r2_score(y, predicted, sample_weight=weights))

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.stats import entropy
+from scipy.special import entr
 from sklearn.exceptions import ConvergenceWarning
 
 from densekit._engines import select
@@ -17,6 +17,10 @@ from densekit._training.stopping import Patience
 
 if TYPE_CHECKING:
     from densekit._models.mlp.base import BaseMLP
+
+
+class Diverged(ValueError):
+    """Training left weights that are not finite."""
 
 
 class Printer(Observer):
@@ -71,7 +75,7 @@ def one_class_warning(model: "BaseMLP", data: Dataset) -> Warning | None:
     if data.y is None or not (binary or model.out_activation_ == "softmax"):
         return None
     counts = np.bincount(class_indices(data.y), data.weights)
-    if np.count_nonzero(counts) < 2 or model.loss_ < 0.9 * entropy(counts):
+    if np.count_nonzero(counts) < 2 or model.loss_ < 0.9 * entr(counts / counts.sum()).sum():
         return None
     weights = model._weights()
     network = model._network(weights.widths)

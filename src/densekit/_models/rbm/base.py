@@ -2,6 +2,7 @@
 
 import warnings
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.utils import Tags
 
 from densekit._models import inputs
 from densekit._models.base import Interrupted, Model
+from densekit._models.company import Company
 from densekit._models.rbm import cautions
 from densekit._models.rbm.coding import Coding, row_block
 from densekit._models.rbm.fitted import Fitted
@@ -19,6 +21,7 @@ from densekit._plan import gibbs
 from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.inputs import Dataset
 from densekit._training.loop import Ending, Observer
+from densekit._training.together import Fit, run_alone
 from densekit._typing import Array
 
 #: The figure shown after each epoch, and the check of the features, use this many training rows.
@@ -152,41 +155,69 @@ class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Mode
         """With `one_step`, all of X is one batch. If `whole`, Ctrl-C is raised, not answered."""
         self._validate_params()
         with self._unchanged_on_failure():
-            first = not self.__sklearn_is_fitted__() or not (incremental or self.warm_start)
-            if first:
-                self._forget()
-            X = inputs.check_features(self, X, reset=first)
-            weights = inputs.check_weights(sample_weight, X.shape[0])
-            if weights is not None and not weights.any():
-                raise ValueError("Every training row has a weight of zero.")
-            data, summary = self._start(X, weights) if first else self._resume(X, weights)
-            fitted, watched = self._fitted(), _some_rows(X)
-            low, high = summary.range(data)
-            found = cautions.about_data(fitted.coding.units.kind, low, high)
-            batch = 1 << (len(data) - 1).bit_length() if one_step else self.batch_size
-            learning = Learning(
-                arguments=self,
-                fitted=fitted,
-                data=data,
-                progress=self._progress(fitted),
-                epochs=1 if incremental else int(self.n_iter),
-                batch=int(batch if incremental else min(batch, len(data))),
-                falls=not incremental,
-                within_one=max(-low, high) <= 1,
-                observer=observer or (self._printer() if self.verbose and not one_step else None),
-                gauge=lambda current: self._gauge(current, watched),
-            )
-            fitted, ending = self._record(learning, 0 if first else getattr(self, "n_iter_", 0))
-            if whole and ending is Ending.INTERRUPTED:
-                raise KeyboardInterrupt
-            if not incremental:
-                self.close()
-                found += cautions.about_features(fitted.on_host(fitted.parameters), watched)
-        if ending is Ending.INTERRUPTED:
-            found.append(Interrupted("Training interrupted by user."))
+            task = self._task(X, sample_weight, Company(), incremental, one_step, observer)
+            outcome, found = run_alone(task, self._keeper.using)
+            if outcome["ending"] is Ending.INTERRUPTED:
+                if whole:
+                    raise KeyboardInterrupt
+                found.append(Interrupted("Training interrupted by user."))
         for warning in found:  # last, so that one raised as an error leaves a fitted model
             warnings.warn(warning, stacklevel=3)
         return self
+
+    def _fitting(self, X: Any, y: Any, company: Company, sample_weight: Any = None) -> Fit[float]:
+        """`fit`, as one of many, with arguments that have been validated. Returns its seconds."""
+        outcome, found = yield from self._task(X, sample_weight, company)
+        for warning in found:
+            warnings.warn(warning, stacklevel=2)
+        return float(outcome["seconds"])
+
+    def _task(
+        self,
+        given: Any,
+        sample_weight: Any,
+        company: Company,
+        incremental: bool = False,
+        one_step: bool = False,
+        observer: Observer | None = None,
+    ) -> Fit[tuple[dict[str, Any], list[Warning]]]:
+        first = not self.__sklearn_is_fitted__() or not (incremental or self.warm_start)
+        if first:
+            self._forget()
+        X = inputs.check_features(self, given, reset=first)
+        X = company.once("checked", [given], lambda: X)
+        weights = inputs.check_weights(sample_weight, X.shape[0])
+        if weights is not None and not weights.any():
+            raise ValueError("Every training row has a weight of zero.")
+        data, summary = self._start(X, weights) if first else self._resume(X, weights)
+        fitted, watched = self._fitted(), _some_rows(X)
+        if fitted.coding.has_states:
+            states = company.once(fitted.coding.units, [given], lambda: data.X)
+            data = replace(data, X=states)
+        low, high = summary.range(data)
+        found = cautions.about_data(fitted.coding.units.kind, low, high)
+        batch = 1 << (len(data) - 1).bit_length() if one_step else self.batch_size
+        learning = Learning(
+            arguments=self,
+            fitted=fitted,
+            data=data,
+            progress=self._progress(fitted),
+            epochs=1 if incremental else int(self.n_iter),
+            batch=int(batch if incremental else min(batch, len(data))),
+            falls=not incremental,
+            within_one=max(-low, high) <= 1,
+            observer=observer or (self._printer() if self.verbose and not one_step else None),
+            gauge=lambda current: self._gauge(current, watched),
+            company=company,
+        )
+        fitted, progress, outcome = yield from learning.run()
+        self._record(fitted, progress)
+        before = 0 if first else getattr(self, "n_iter_", 0)
+        self.engine_, self.n_iter_ = outcome["engine"], before + outcome["epochs"]
+        if not incremental:
+            self.close()
+            found += cautions.about_features(fitted.on_host(fitted.parameters), watched)
+        return outcome, found
 
     def _resume(self, X: Any, weights: Array | None) -> tuple[Dataset, Summary]:
         if self.n_components != len(self.components_):
@@ -197,14 +228,11 @@ class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Mode
         data = self._fitted().coding.dataset(X, weights)
         return data, Summary.of(data.X, weights)
 
-    def _record(self, learning: Learning, epochs_before: int) -> tuple[Fitted, Ending]:
-        fitted, progress, outcome = learning.run()
+    def _record(self, fitted: Fitted, progress: Progress) -> None:
         self._show(fitted)
-        self.engine_, self.n_iter_ = outcome["engine"], epochs_before + outcome["epochs"]
         self._seed, self._steps, self._velocity = progress.seed, progress.steps, progress.velocity
         self.h_samples_: Array | None = progress.carried.pop(gibbs.HIDDEN, None)
         self._streams = progress.carried
-        return fitted, outcome["ending"]
 
     # Use.
 

@@ -1,7 +1,7 @@
 """A Boltzmann machine with its parameters, and the passes of data through it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -57,8 +57,10 @@ class Fitted:
         visible, hidden = self.machine.widths
         return half_sweeps * (2 * visible * hidden + _FLOPS_PER_DRAW * (visible + hidden) / 2)
 
-    @contextmanager
-    def engine(
+    def engine(self, flops: float, X: Any = None, **job: bool) -> AbstractContextManager[Engine]:
+        return self.keeper.using(*self.choose_engine(flops, X, **job))
+
+    def choose_engine(
         self,
         flops: float,
         X: Any = None,
@@ -66,8 +68,8 @@ class Fitted:
         brief: bool = True,
         within_one: bool = False,
         faithful: bool = False,
-    ) -> Iterator[Engine]:
-        """An engine for a job. `within_one` says that the job's visible values are.
+    ) -> tuple[Boltzmann, str, str]:
+        """The machine, device and precision for a job, whose visible values may be `within_one`.
 
         A `faithful` job's states or likelihoods reach the user, so rounding must not show in them.
         """
@@ -88,10 +90,7 @@ class Fitted:
             and max(self.machine.widths) < 2**15
             and max(self.weights.max(), -self.weights.min()) < 2**10
         )
-        with self.keeper.using(
-            replace(self.machine, within_one=within_one), device, precision
-        ) as engine:
-            yield engine
+        return replace(self.machine, within_one=within_one), device, precision
 
     def _require_gpu(self) -> None:
         if self.device in ("cpu", "reference"):

@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from densekit._engines.base import Engine
 from densekit._math.optimizers import Moments
+from densekit._models.company import Company, held_by
 from densekit._models.rbm.fitted import Fitted
 from densekit._plan import gibbs
 from densekit._plan.inputs import Dataset, Order, Settings, State
 from densekit._plan.primitives import Plan
 from densekit._training import orders
-from densekit._training.loop import Ending, Loop, Observer
+from densekit._training.loop import Ending, Loop, Observer, Reader
 from densekit._training.schedules import Schedule
 from densekit._training.stopping import History, Patience
+from densekit._training.together import Fit, Job
 from densekit._typing import Array
 
 #: With unbounded units, a weight this large has run away, though float64 can still hold it.
@@ -71,35 +72,41 @@ class Learning:
     observer: Observer | None = None
     #: The figure that the observer is given after each epoch.
     gauge: Callable[[Fitted], float] | None = None
+    company: Company = field(default_factory=Company)
     _checked: float = field(default_factory=time.monotonic)
 
-    def run(self) -> tuple[Fitted, Progress, dict[str, Any]]:
-        """The trained machine, where it has got to, and the `engine`, `epochs` and `ending`."""
+    def run(self) -> Fit[tuple[Fitted, Progress, dict[str, Any]]]:
+        """The trained machine, where it got to, and the `engine`, `epochs`, `ending`, `seconds`."""
         arguments, fitted, recipe = self.arguments, self.fitted, self._recipe()
         plan = gibbs.training_plan(fitted.machine, self.batch, recipe)
-        flops = float(plan.flops_per_row) * len(self.data) * self.epochs
+        flops = float(plan.flops_per_row) * len(self.data) * self.epochs * self.company.size
         # The statistics are multiplied by each row's signed weight, which must be modest too.
         modest = self.data.weights is None and arguments.sparsity_cost <= 10
         modest &= 1 / 16 <= self.batch / (recipe.chains or self.batch) <= 1
-        with fitted.engine(
+        choice = fitted.choose_engine(
             flops, self.data.X, brief=False, within_one=self.within_one and modest
-        ) as engine:
-            engine.require_room(1)
-            kind = arguments.schedule if self.falls else "constant"
-            loop = Loop(
-                engine=engine,
-                plan=plan,
-                data=self.data,
-                rows=len(self.data),
-                orders=self._orders(),
-                settings=self._settings(),
-                schedule=Schedule(kind, self._rate(), self.epochs),
-                patience=Patience("training loss", 0, math.inf),
-                history=History(),
-                observer=self.observer or Observer(),
-                gauge=lambda: self._measure(engine),
-            )
-            state, ending = loop.run(self._state(plan, recipe))
+        )
+        # A softmax unit's columns are not the whole's.
+        data, rows = (
+            (self.data, None) if fitted.coding.has_states else self.company.on_whole(self.data)
+        )
+        kind = arguments.schedule if self.falls else "constant"
+        loop = Loop(
+            plan=plan,
+            state=self._state(plan, recipe),
+            data=data,
+            rows=len(self.data),
+            orders=self._orders(rows),
+            settings=self._settings(),
+            schedule=Schedule(kind, self._rate(), self.epochs),
+            patience=Patience("training loss", 0, math.inf),
+            history=History(),
+            observer=self.observer or Observer(),
+            gauge=self._measure,
+        )
+        job = Job(*choice, loop, held_by(loop, self.data.X))
+        yield [job]
+        state, ending = loop.state, loop.ending
         weights = fitted.machine.layers[0].weights(state.parameters[0])
         if ending is Ending.DIVERGED or not (fitted.is_bounded or np.abs(weights).max() < _RUNAWAY):
             raise ValueError(
@@ -107,7 +114,8 @@ class Learning:
                 f"{arguments.learning_rate:g})."
             )
         parameters = state.parameters[0].astype(fitted.parameters.dtype)
-        outcome = {"engine": engine.name, "epochs": loop.epochs_run, "ending": ending}
+        outcome = {"engine": job.engine, "epochs": loop.epochs_run, "ending": ending}
+        outcome["seconds"] = job.seconds
         return replace(fitted, parameters=parameters), self._progress(state, recipe), outcome
 
     def _rate(self) -> float:
@@ -142,18 +150,18 @@ class Learning:
             else float(arguments.sparsity_cost),
         )
 
-    def _orders(self) -> Iterator[Order]:
+    def _orders(self, some: Array | None) -> Iterator[Order]:
         """Keyed by the steps done, so that a fit equals as many calls of `partial_fit`."""
         rows = len(self.data)
         for step in count(self.progress.steps, -(-rows // self.batch)):
             key = orders.key_at(self.progress.seed, step)
-            yield Order(rows, key=key if self.arguments.shuffle else None)
+            yield Order(rows, some, key if self.arguments.shuffle else None)
 
-    def _measure(self, engine: Engine) -> float:
+    def _measure(self, read: Reader) -> float:
         """The gauge's figure, or else 0. NaN tells the loop to look for divergence."""
         if self.gauge and self.observer:
             with np.errstate(all="ignore"):
-                return self.gauge(self.fitted.on_host(engine.read_parameters()[0]))
+                return self.gauge(self.fitted.on_host(read()[0]))
         if time.monotonic() < self._checked + 1:
             return 0.0
         self._checked = time.monotonic()

@@ -22,6 +22,7 @@ from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.inputs import Dataset
 from densekit._training.loop import Ending, Observer
 from densekit._training.orders import draw_key
+from densekit._training.together import run_alone
 from densekit._typing import Array
 
 #: A unit's first biases are its own counts, plus this many ratings like everyone's.
@@ -145,7 +146,7 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
             errors = _expected(*tables, units[watched], features, inverse) - ratings.given[watched]
             return float(np.sqrt(np.mean(errors**2)))
 
-        fitted, _, outcome = Learning(
+        learning = Learning(
             arguments=self,
             fitted=self._start(visible, columns, random),
             data=data,
@@ -156,7 +157,8 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
             leaves_out=True,
             observer=_Printer() if self.verbose else None,
             gauge=gauge,
-        ).run()
+        )
+        fitted, _, outcome = run_alone(learning.run(), self._keeper.using)
         machine = fitted.machine
         self.features_: Array = fitted.means(data, machine.hidden)
         self.close()

@@ -1,0 +1,96 @@
+"""The one epoch loop: in each round, every model that has a place runs its next steps."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from densekit._engines.base import Engine
+from densekit._engines.places import Course, Places, Rows
+from densekit._training.loop import Loop
+from densekit._typing import Array
+
+_Round = tuple[dict[int, tuple[Loop, Course]], Callable[[], dict[int, Array]]]
+
+
+def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | None = None) -> bool:
+    """Trains models of one plan. False if Ctrl-C or `halt` cut that short.
+
+    The loops that were then training keep their work, and those still waiting have no `ending`.
+    """
+    validations = [loop.validation.rows.data for loop in loops if loop.validation]
+    with engine.holding(*(loop.data for loop in loops), *validations):
+        rounds = _Rounds(engine.places(loops[0].plan, loops[0].data, len(loops)), loops)
+        try:
+            while (rounds.waiting or rounds.seated) and not (halt and halt.is_set()):
+                rounds.run_one()
+        except KeyboardInterrupt:
+            pass
+        whole = not (rounds.waiting or rounds.seated)
+        for place, loop in rounds.seated.items():
+            loop.finish(rounds.places.read(place))
+    return whole
+
+
+class _Rounds:
+    def __init__(self, places: Places, loops: Sequence[Loop]) -> None:
+        self.places, self.waiting, self.seated = places, deque(loops), dict[int, Loop]()
+        self._free = list(reversed(range(places.count)))
+        # For many models, the host's work would leave a GPU idle. So a round's losses are looked
+        # at only once the next has been started.
+        self._ahead, self._most = places.count > 1, places.most_steps
+        self._flying: _Round | None = None
+
+    def run_one(self) -> None:
+        self._seat()
+        self._validate()
+        landed, self._flying = self._flying, self._start()
+        if not self._ahead:
+            landed, self._flying = self._flying, None
+        if landed:
+            for place, parts in landed[1]().items():
+                loop, course = landed[0][place]
+                loop.hear(course, parts)
+        self._validate()
+        if ended := {place: loop for place, loop in self.seated.items() if loop.ending}:
+            self._release(ended)
+
+    def _seat(self) -> None:
+        while self.waiting and self._free:
+            place, loop = self._free.pop(), self.waiting[0]
+            self.places.write(place, loop.state)
+            loop.begin(partial(self.places.read_parameters, place))
+            self.seated[place] = self.waiting.popleft()
+
+    def _start(self) -> _Round | None:
+        courses = {
+            place: (loop, course)
+            for place, loop in self.seated.items()
+            if (course := loop.next_course(self._most, ahead=self._ahead))
+        }
+        if not courses:
+            return None
+        return courses, self.places.start({place: pair[1] for place, pair in courses.items()})
+
+    def _validate(self) -> None:
+        asked = {
+            place: loop.validation.rows
+            for place, loop in self.seated.items()
+            if loop.awaits_validation and loop.validation
+        }
+        for place, tally in self.places.tallies(asked).items() if asked else ():
+            self.seated[place].validated(tally)
+
+    def _release(self, ended: dict[int, Loop]) -> None:
+        for place, loop in ended.items():
+            loop.finish(self.places.read(place))
+            del self.seated[place]
+            self._free.append(place)
+            if loop.asked and loop.patience.keeps_best:
+                self.places.write(place, loop.state)
+        for turn in range(max(len(loop.asked) for loop in ended.values())):
+            asked = {
+                p: Rows(x.data, x.asked[turn]) for p, x in ended.items() if turn < len(x.asked)
+            }
+            for place, scores in self.places.scores(asked).items():
+                ended[place].answers.append(scores)
