@@ -17,6 +17,8 @@ if _TYPE_CHECKING:
     from densekit._models.rbm.estimator import RBM
     from densekit._models.rbm.partition import LogPartition
     from densekit._models.recommender.estimator import RBMRecommender
+    from densekit._models.search.searches import GridSearchCV, RandomizedSearchCV
+    from densekit._models.search.validation import cross_val_score, cross_validate
 
 __all__ = [
     "DBN",
@@ -26,10 +28,14 @@ __all__ = [
     "DBNRegressor",
     "DataSplit",
     "DeviceError",
+    "GridSearchCV",
     "LogPartition",
     "MLPClassifier",
     "MLPRegressor",
     "RBMRecommender",
+    "RandomizedSearchCV",
+    "cross_val_score",
+    "cross_validate",
     "load",
     "load_dataset",
     "nn",
@@ -52,6 +58,10 @@ _HOMES = {
     "DeviceError": "_engines.base",
     "MLPClassifier": "_models.mlp.classifier",
     "MLPRegressor": "_models.mlp.regressor",
+    "GridSearchCV": "_models.search.searches",
+    "RandomizedSearchCV": "_models.search.searches",
+    "cross_val_score": "_models.search.validation",
+    "cross_validate": "_models.search.validation",
     "load": "_models.persistence",
     "load_dataset": "_io.datasets",
     "save": "_models.persistence",

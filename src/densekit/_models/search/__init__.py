@@ -1,0 +1,1 @@
+"""Searches and cross-validation, whose fits are trained together."""
