@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -65,7 +64,8 @@ def densekit_fit(w: Workload, device: str) -> Fit:
     if w.length:
         return sequential_fit(w, device)
     precision = w.precision if device == "cuda" else "float32"
-    return _estimator(densekit, w, dropout=w.dropout, device=device, precision=precision)
+    extra = {"dropout": w.dropout, "n_models": w.models}
+    return _estimator(densekit, w, **extra, device=device, precision=precision)
 
 
 def sklearn_fit(w: Workload, device: str) -> Fit:
@@ -75,7 +75,7 @@ def sklearn_fit(w: Workload, device: str) -> Fit:
 
 
 def jax_fit(w: Workload, device: str) -> Fit:
-    """An epoch is one jitted `scan`, unrolled on the GPU."""
+    """An epoch is one jitted `scan`, unrolled on the GPU. Several models are a `vmap` of it."""
     import jax
     import jax.numpy as jnp
     import optax
@@ -98,7 +98,6 @@ def jax_fit(w: Workload, device: str) -> Fit:
             return 0.5 * jnp.square(x - y).mean()
         return optax.softmax_cross_entropy_with_integer_labels(x, y).mean()
 
-    @partial(jax.jit, donate_argnums=0)
     def epoch(state: Any, order: Any, key: Any, X: Any, y: Any) -> Any:
         def step(state: Any, batch: Any) -> Any:
             (layers, moments), (rows, key) = state, batch
@@ -110,11 +109,16 @@ def jax_fit(w: Workload, device: str) -> Fit:
         return jax.lax.scan(step, state, (order, jax.random.split(key, w.steps)), unroll=unroll)
 
     X, y = map(jnp.asarray, w.data())
-    initial = jax.tree.map(jnp.asarray, w.initial_weights())
-    epochs_in = [(jnp.asarray(order), jax.random.key(i)) for i, order in enumerate(w.orders())]
+    orders, start, initial = jnp.asarray(w.orders()), adam.init, w.initial_weights()
+    if w.models > 1:
+        epoch, start = jax.vmap(epoch, (0, 0, None, None, None)), jax.vmap(adam.init)
+        turns = np.arange(len(orders))[:, None] + np.arange(w.models)
+        orders, initial = orders[turns % len(orders)], w.stacked_weights()
+    epoch, initial = jax.jit(epoch, donate_argnums=0), jax.tree.map(jnp.asarray, initial)
+    epochs_in = [(order, jax.random.key(i)) for i, order in enumerate(orders)]
 
     def fit(epochs: int) -> float:
-        state = jax.tree.map(jnp.copy, (initial, adam.init(initial)))
+        state = jax.tree.map(jnp.copy, (initial, start(initial)))
         for order, key in epochs_in[:epochs]:
             state, losses = epoch(state, order, key, X, y)
         return float(losses.mean())
@@ -130,8 +134,13 @@ def torch_fit(w: Workload, device: str, *, tuned: bool = False) -> Fit:
     torch.backends.cuda.matmul.allow_tf32 = True
     X, y = (torch.as_tensor(array, device=device) for array in w.data())
     orders = torch.as_tensor(w.orders(), device=device).long()
-    layers = w.initial_weights()
-    initial = [torch.as_tensor(a.T.copy(), device=device) for layer in layers for a in layer]
+    arrays = [a.T for layer in w.initial_weights() for a in layer]
+    if w.models > 1:  # rows are then (models, batch), and a layer is one batched product
+        turns = (torch.arange(len(orders))[:, None] + torch.arange(w.models)) % len(orders)
+        orders = orders[turns].transpose(1, 2).contiguous()
+        arrays = [a for weights, biases in w.stacked_weights() for a in (weights, biases[:, None])]
+    linear = functional.linear if w.models == 1 else lambda x, a, b: torch.baddbmm(b, x, a)
+    initial = [torch.as_tensor(a.copy(), device=device) for a in arrays]
     parameters = [tensor.clone().requires_grad_() for tensor in initial]
     adam = torch.optim.Adam(parameters, LEARNING_RATE, fused=True, capturable=tuned)
     activation = getattr(torch, w.activation)
@@ -140,7 +149,7 @@ def torch_fit(w: Workload, device: str, *, tuned: bool = False) -> Fit:
         x = X[rows]
         with torch.autocast(device, torch.bfloat16, w.precision == "bf16", cache_enabled=False):
             for i in range(0, len(parameters), 2):
-                x = functional.linear(x, parameters[i], parameters[i + 1])
+                x = linear(x, parameters[i], parameters[i + 1])
                 if i < len(parameters) - 2:
                     x = functional.dropout(activation(x), w.dropout) if w.dropout else activation(x)
             if w.regression:

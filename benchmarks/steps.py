@@ -75,6 +75,8 @@ def _sized_for(contender: str, workload: Workload, device: str) -> Workload | No
     heavy = workload.batch > 4096
     if contender == "sequential" and (workload.length or isinstance(workload, GibbsWorkload)):
         return None
+    if workload.models > 1 and (contender in ("sequential", "sklearn") or device == "cpu"):
+        return None
     if isinstance(workload, GibbsWorkload):
         if workload.options and (contender != "densekit" or device == "cpu"):
             return None

@@ -21,6 +21,8 @@ class Workload:
     precision: str = "tf32"
     #: If not 0, each sample is a sequence of this many rows, with a target for each.
     length: int = 0
+    #: A step is one of each of this many models, which have their own weights and shuffles.
+    models: int = 1
     #: The epochs of a short fit and of a long one. Their difference is what is timed.
     epochs: tuple[int, int] = (2, 22)
 
@@ -30,6 +32,7 @@ class Workload:
     def __str__(self) -> str:
         extras = [self.activation] * (self.activation != "relu") + ["dropout"] * bool(self.dropout)
         extras += ["regression"] * self.regression + ["bf16"] * (self.precision == "bf16")
+        extras += [f"{self.models} models"] * (self.models > 1)
         batch = f"batch {self.batch}" + f" x {self.length} steps" * bool(self.length)
         return ", ".join(["-".join(map(str, self.widths)), batch, *extras])
 
@@ -54,15 +57,21 @@ class Workload:
         labels[:outputs] = np.arange(outputs)
         return patterns[which], labels
 
-    def initial_weights(self) -> list[tuple[Array, Array]]:
-        """Those that densekit and scikit-learn draw for `random_state=0`."""
-        random = np.random.RandomState(0)
+    def initial_weights(self, seed: int = 0) -> list[tuple[Array, Array]]:
+        """Those that densekit and scikit-learn draw for that `random_state`."""
+        random = np.random.RandomState(seed)
         layers = []
         for shape in pairwise(self.widths):
             bound = np.sqrt(6 / sum(shape))
             weights = random.uniform(-bound, bound, shape).astype(np.float32)
             layers.append((weights, random.uniform(-bound, bound, shape[1]).astype(np.float32)))
         return layers
+
+    def stacked_weights(self) -> list[tuple[Array, Array]]:
+        """Those of densekit's ensemble for `random_state=0`, with a leading axis of models."""
+        seeds = np.random.RandomState(0).randint(2**31, size=self.models)
+        layers = zip(*map(self.initial_weights, seeds), strict=True)
+        return [tuple(map(np.stack, zip(*layer, strict=True))) for layer in layers]
 
     def orders(self) -> Array:
         """A shuffle for each epoch. Peers get theirs ready-made, outside the timing."""
@@ -100,6 +109,8 @@ WORKLOADS = {
     "deep": Workload((784, 512, 512, 512, 10), 256, 234, epochs=(2, 32)),
     "wide": Workload((1024, 4096, 4096, 4096, 1024), 8192, 8, precision="bf16", epochs=(2, 62)),
     "sequences": Workload((64, 256, 256, 16), 32, 120, length=50, epochs=(2, 52)),
+    "sweep": Workload((54, 128, 128, 7), 256, 240, models=128, epochs=(2, 32)),
+    "default-32": Workload((784, 100, 10), 200, 300, models=32, epochs=(2, 22)),
     "cd1": GibbsWorkload((784, 500), 100, 600, epochs=(2, 22)),
     "cd25": GibbsWorkload((784, 500), 100, 300, epochs=(1, 7), k=25),
     "paper": GibbsWorkload((784, 800), 10000, 6, epochs=(2, 202)),
@@ -116,6 +127,9 @@ NEIGHBOURS = {
     "wide-odd": replace(WORKLOADS["wide"], widths=(1000, 4000, 4200, 4000, 1000), batch=8000),
     "sequences-odd": replace(
         WORKLOADS["sequences"], widths=(61, 250, 270, 13), batch=35, length=47
+    ),
+    "sweep-odd": replace(
+        WORKLOADS["sweep"], widths=(51, 120, 117, 9), batch=250, activation="tanh", models=120
     ),
     "cd1-odd": replace(WORKLOADS["cd1"], widths=(777, 530), batch=111),
     "cd25-odd": replace(WORKLOADS["cd25"], widths=(811, 470), batch=90, k=21),

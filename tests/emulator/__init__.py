@@ -130,9 +130,10 @@ class Stream:
         else:
             self._recording.append(work)
 
-    def launch(self, kernel, blocks, shared_bytes, argument, *, overlap=False):
+    def launch(self, kernel, blocks, shared_bytes, argument, *, overlap=False, lanes=1):
+        sizes = blocks, lanes, shared_bytes
         run = self.device.runtime.launch
-        self.enqueue(lambda: run(kernel, blocks, shared_bytes, argument, len(argument), overlap))
+        self.enqueue(lambda: run(kernel, *sizes, argument, len(argument), overlap))
 
     def capture(self, enqueue):
         self._recording = recorded = []

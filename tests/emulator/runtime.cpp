@@ -21,7 +21,7 @@ using u64 = uint64_t;
 constexpr int threads = 256;
 constexpr size_t stack_bytes = 64 << 10;
 
-enum class Waits { nothing, warp, block, kernel, ended };
+enum class Waits { nothing, warp, block, cluster, kernel, ended };
 
 struct Copy {
   void *to;
@@ -29,11 +29,18 @@ struct Copy {
   int group;
 };
 
+// What a warp group's product will add, once it is awaited.
+struct Sum {
+  float *to, value;
+  int group;
+};
+
 struct Fiber {
   void *stack;
   Waits waits = Waits::nothing;
-  int groups = 0, exchanges = 0;
+  int groups = 0, exchanges = 0, mma_groups = 0, arrivals = 0;
   std::vector<Copy> copies;
+  std::vector<Sum> sums;
 };
 
 struct Block {
@@ -45,6 +52,7 @@ struct Grid {
   void (*entry)(const void *);
   std::string argument;
   std::vector<Block> blocks;
+  unsigned width; // the blocks in a row of the grid, which is also a cluster
   char *stacks;
   ~Grid() { munmap(stacks, blocks.size() * threads * stack_bytes); }
 };
@@ -64,7 +72,7 @@ void fail(const char *what) {
 } // namespace
 
 struct Index {
-  unsigned x;
+  unsigned x, y;
 };
 extern "C" {
 Index threadIdx, blockIdx, gridDim;
@@ -97,25 +105,50 @@ bool release(Fiber *first, int count, Waits what) {
   return true;
 }
 
+// Runs a block until it ends, or waits for the previous kernel or for its cluster.
+void advance(Block &b) {
+  block = &b;
+  Fiber *fibers = b.fibers.data();
+  do {
+    for (int warp = 0; warp < threads; warp += 32)
+      do {
+        for (threadIdx.x = warp; int(threadIdx.x) < warp + 32; threadIdx.x++)
+          if (fiber = fibers + threadIdx.x; fiber->waits == Waits::nothing)
+            switch_stack(&scheduler, fiber->stack);
+      } while (release(fibers + warp, 32, Waits::warp));
+  } while (release(fibers, threads, Waits::block));
+  for (Fiber &f : b.fibers)
+    if (f.waits != fibers->waits || f.waits == Waits::warp)
+      fail("threads diverged at a barrier");
+}
+
+// Wakes the first block whose cluster has all arrived, so that it runs as far ahead as it can.
+bool release_in_cluster(Block *row) {
+  for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
+    Fiber *fibers = row[blockIdx.x].fibers.data();
+    bool arrived = true;
+    for (unsigned other = 0; other < gridDim.x && fibers->waits == Waits::cluster; other++)
+      arrived &= row[other].fibers[0].arrivals >= fibers->arrivals;
+    if (arrived && release(fibers, threads, Waits::cluster))
+      return true;
+  }
+  return false;
+}
+
 // Runs every block until it ends or waits for the previous kernel.
 void advance(Grid &g) {
   grid = &g;
-  gridDim.x = g.blocks.size();
-  for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
-    block = &g.blocks[blockIdx.x];
-    Fiber *fibers = block->fibers.data();
-    release(fibers, threads, Waits::kernel);
-    do {
-      for (int warp = 0; warp < threads; warp += 32)
-        do {
-          for (threadIdx.x = warp; int(threadIdx.x) < warp + 32; threadIdx.x++)
-            if (fiber = fibers + threadIdx.x; fiber->waits == Waits::nothing)
-              switch_stack(&scheduler, fiber->stack);
-        } while (release(fibers + warp, 32, Waits::warp));
-    } while (release(fibers, threads, Waits::block));
-    for (Fiber &f : block->fibers)
-      if (f.waits != fibers->waits || f.waits == Waits::warp)
-        fail("threads diverged at a barrier");
+  gridDim = {g.width, unsigned(g.blocks.size() / g.width)};
+  for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++) {
+    Block *row = &g.blocks[blockIdx.y * g.width];
+    for (blockIdx.x = 0; blockIdx.x < g.width; blockIdx.x++) {
+      release(row[blockIdx.x].fibers.data(), threads, Waits::kernel);
+      advance(row[blockIdx.x]);
+    }
+    while (release_in_cluster(row))
+      advance(row[blockIdx.x]);
+    if (row->fibers[0].waits == Waits::cluster)
+      fail("a cluster never met at its barrier");
   }
 }
 
@@ -154,11 +187,13 @@ void check_shared(const void *pointer) {
 
 extern "C" {
 
-void launch(void (*entry)(const void *), int blocks, int shared_bytes, const char *argument,
-            int argument_bytes, bool overlap) {
+void launch(void (*entry)(const void *), int width, int height, int shared_bytes,
+            const char *argument, int argument_bytes, bool overlap) {
   if (!overlap)
     finish();
-  std::unique_ptr<Grid> next(new Grid{entry, {argument, size_t(argument_bytes)}, {}, nullptr});
+  const int blocks = width * height;
+  std::unique_ptr<Grid> next(
+      new Grid{entry, {argument, size_t(argument_bytes)}, {}, unsigned(width), nullptr});
   next->blocks.resize(blocks);
   char *top = next->stacks =
       static_cast<char *>(mmap(nullptr, blocks * threads * stack_bytes, PROT_READ | PROT_WRITE,
@@ -190,6 +225,35 @@ void __syncthreads() { wait_for(Waits::block); }
 void emulated_await_previous_kernel() { wait_for(Waits::kernel); }
 u64 emulated_shuffle(u64 value, int distance) {
   return exchange({value})[threadIdx.x % 32 ^ distance][0];
+}
+
+void emulated_arrive() { fiber->arrivals++; }
+void emulated_await_cluster() { wait_for(Waits::cluster); }
+char *emulated_memory_of(int rank) {
+  return grid->blocks[blockIdx.y * gridDim.x + rank].shared.data();
+}
+
+void emulated_group_mma(float *c, int n, const u32 *a, int start, int band) {
+  const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
+  const Share *lanes = exchange({a[0], a[1], a[2], a[3]});
+  for (int i = 0; i < n / 2; i++) {
+    const char *line = block->shared.data() + start + i / 4 * band + (2 * t + i % 2) * 16;
+    float sum = 0;
+    check_shared(line + 128);
+    for (int k = 0; k < 8; k++) {
+      const u32 left = lanes[4 * g + k % 4][i % 4 / 2 + k / 4 * 2];
+      const u32 right = reinterpret_cast<const u32 *>(line)[k / 4 * 32 + k % 4];
+      sum += as_float(left & 0xFFFFE000u) * as_float(right & 0xFFFFE000u);
+    }
+    fiber->sums.push_back({c + i, sum, fiber->mma_groups});
+  }
+}
+void emulated_commit_mmas() { fiber->mma_groups++; }
+void emulated_await_mmas(int pending) {
+  auto sum = fiber->sums.begin();
+  for (; sum != fiber->sums.end() && sum->group < fiber->mma_groups - pending; ++sum)
+    *sum->to += sum->value;
+  fiber->sums.erase(fiber->sums.begin(), sum);
 }
 
 void emulated_check_alignment(const void *pointer, int bytes) {

@@ -6,8 +6,8 @@ from densekit._engines import select
 from densekit._engines.cpu import builds, gibbs, lowering
 from densekit._engines.cpu import engine as cpu_engine
 from densekit._engines.cpu.engine import NativeEngine
-from densekit._engines.cuda import schedule, tuning
-from densekit._engines.cuda.engine import GraphEngine
+from densekit._engines.cuda import resident, schedule, tuning
+from densekit._engines.cuda.engine import CudaEngine
 from tests.engines.problems import TOLERANCE
 
 # The CUDA engine picks a route for each product by its size. These force each one on small shapes.
@@ -32,7 +32,7 @@ class Candidate:
 
     def open(self, problem):
         if self.kind == "emulated":
-            return GraphEngine(problem.network, self.precision, self.device)
+            return CudaEngine(problem.network, self.precision, self.device)
         if self.kind == "cpu":
             return NativeEngine(problem.network, self.precision, self.device)
         return select.open_engine(problem.network, self.kind, self.precision)
@@ -53,14 +53,18 @@ def _candidates():
 @pytest.fixture
 def reschedule():
     """Forgets schedules, for tests that change how they are made."""
-    schedule.schedule.cache_clear()
+    caches = schedule.schedule, resident._schedule
+    for cache in caches:
+        cache.cache_clear()
     yield
-    schedule.schedule.cache_clear()
+    for cache in caches:
+        cache.cache_clear()
 
 
 @pytest.fixture(params=list(_candidates()))
 def candidate(request, monkeypatch, reschedule):
     kind, precision, *rest = request.param.split("-")
+    monkeypatch.setattr(tuning, "resident_pays", lambda *_: False)
     for name, choice in ROUTES.get("".join(rest), {}).items():
         monkeypatch.setattr(tuning, name, choice)
     device = None
@@ -83,3 +87,10 @@ def _native_build(request, monkeypatch, build, route="tiles"):
         lower.cache_clear()
         request.addfinalizer(lower.cache_clear)
     return build
+
+
+@pytest.fixture(
+    params=[pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("gpu", "emulated")]
+)
+def any_gpu(request, reschedule):
+    return request.getfixturevalue("emulated_device" if request.param == "emulated" else "gpu")

@@ -3,11 +3,13 @@
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.workloads import WORKLOADS, GibbsWorkload
-from densekit._engines.cuda import gibbs_jobs, jobs, mixing
+from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident
+from densekit._engines.cuda.graph import LANE_KERNELS
 from densekit._engines.cuda.schedule import schedule
 from densekit._engines.cuda.transfer import ARRAY_KERNELS
 from densekit._engines.cuda.tuning import Target
@@ -52,22 +54,28 @@ def plans():
 def test_every_family_compiles(arch, precision):
     target = Target(arch, 100, SHARED_KIB[arch] << 10, precision)
     schedules = [schedule(plan, target) for plan in plans()]
+    laned = replace(target, laned=True, shared_bytes=54 << 10)
+    for widths in ((9, 40, 3), (150, 30, 3)):  # the second needs a cluster
+        plan = training_plan(Network(widths, ("gelu",), "logistic"), 70, "adam", dropout_sites=[0])
+        found = resident._schedule(plan, laned, resident.Source(0, False, False, False))
+        schedules += found[:1] if found else []
     phases = [
         (s, phase) for s in schedules for phase in (s.phases if s is schedules[0] else s.step)
     ]
     phases = [(s, phase) for s, phase in phases if isinstance(phase, jobs.Phase)]
     families = {config.code for _, phase in phases for config in phase.walk()} - {None}
-    kinds = (vars(jobs) | vars(gibbs_jobs) | vars(mixing)).values()
+    kinds = (vars(jobs) | vars(gibbs_jobs) | vars(mixing) | vars(resident)).values()
     known = {kind.code for kind in kinds if getattr(kind, "code", None)}
-    assert families == known - (set() if target.has_own_products else {"Product", "Chain"})
-    sources = [ARRAY_KERNELS, *(phase.source(s.layout) for s, phase in phases)]
+    known -= set() if target.has_own_products else {"Product", "Chain"}
+    assert families == known - (set() if arch >= 80 and "32" in precision else {"Resident"})
+    sources = [ARRAY_KERNELS, LANE_KERNELS, *(phase.source(s.layout) for s, phase in phases)]
     with ThreadPoolExecutor(jit.compile_threads()) as pool:
         for code, report in pool.map(lambda source: jit.compile_source(source, arch), sources):
             assert code.startswith(b"\x7fELF")
             assert "warning" not in report
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if w.models == 1])
 def test_the_benchmark_s_kernels_spill_nothing(name):
     w = WORKLOADS[name]
     if isinstance(w, GibbsWorkload):
@@ -81,6 +89,18 @@ def test_the_benchmark_s_kernels_spill_nothing(name):
         _, report = jit.compile_source(phase.source(scheduled.layout), 90)
         local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
         assert local.groups() == ("0", "0"), [job.code for job in phase.jobs]
+
+
+def test_the_sweep_s_resident_kernel_spills_nothing_and_overlaps_its_products():
+    plan = training_plan(
+        Network(WORKLOADS["tabular"].widths, ("relu",) * 2, "softmax"), 256, "adam"
+    )
+    target, source = Target(90, 132, 227 << 10, "tf32"), resident.Source(1, False, True, False)
+    scheduled = resident.resident_schedule(plan, target, source, 128)
+    _, report = jit.compile_source(scheduled.step[0].source(scheduled.layout), 90)
+    assert " 0 bytes spill stores" in report
+    assert "serialized" not in report
+    assert "warning" not in report
 
 
 def test_the_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):

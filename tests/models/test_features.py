@@ -38,9 +38,10 @@ def test_digits_are_learnt_and_the_same_seed_gives_the_same_bits(classifier, dev
         classifier(dropout=0.1, **options).fit(images[::2], labels[::2]) for _ in range(2)
     )
     assert first.score(images[1::2], labels[1::2]) > 0.93
-    assert first.engine_ in {"cuda": ["cuda-graph"], "cpu": ["cpu", "reference"]}.get(
-        device, [device]
-    )
+    assert first.engine_ in {
+        "cuda": ["cuda-graph", "cuda-resident"],
+        "cpu": ["cpu", "reference"],
+    }.get(device, [device])
     assert_same_weights(first, second)
 
 

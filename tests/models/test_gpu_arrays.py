@@ -29,7 +29,7 @@ def test_a_classifier_takes_and_returns_gpu_arrays(library, classes):
     y, options = Y % classes, {"max_iter": 3, "random_state": 0, "scaling": "standard"}
     want = dk.MLPClassifier((20,), device="cuda", **options).fit(X, y, X_val=X, y_val=y)
     model = dk.MLPClassifier((20,), **options).fit(up(X), up(y), X_val=up(X), y_val=up(y))
-    assert model.engine_ == "cuda-graph"
+    assert model.engine_.startswith("cuda-")
     assert model.validation_scores_ == want.validation_scores_
     for method in ("predict", "predict_proba", "predict_log_proba", "hidden_outputs"):
         result = getattr(model, method)(up(X))

@@ -2,7 +2,7 @@
 
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,11 @@ from densekit._typing import Array
 _DATA = struct.Struct("=Qqqq7Q")
 _REST = struct.Struct("=qQqQq Q10d 4q5Q")
 TASK_BYTES = _DATA.size + _REST.size
+TICKET_WORDS = TASK_BYTES // 8 + 1
+#: Where a task has its key; its steps done and two addresses, with what a step adds to each; and
+#: the addresses of its dropout rates, its schedule and its losses.
+_KEY, _ADVANCING, _PER_STEP = 14, [30, 32, 33], np.array([1, 16, 16], np.uint64)
+ADDRESS_WORDS = slice(31, 34)
 NO_DATA = bytes(_DATA.size)
 
 #: Makes a contiguous copy of a host array available to the engine, and returns its address there.
@@ -65,6 +70,19 @@ def pack_data(
         optional(data.weights, np.float64),
         optional(data.mask, np.uint8),
     )
+
+
+def tickets(task: bytes, keys: Sequence[int | None], steps: int) -> Array:
+    """A `Ticket` of `_native/cuda/lanes.cuh` for each of some passes, as words.
+
+    The task is the first's. Each later one has its own key, and goes on from the one before.
+    """
+    words = np.empty((len(keys), TICKET_WORDS), np.uint64)
+    words[:, :-1], words[:, -1] = np.frombuffer(task, np.uint64), steps
+    if len(keys) > 1:
+        words[:, _KEY] = np.array([key or 0 for key in keys], np.uint64)
+        words[:, _ADVANCING] += np.arange(len(keys), dtype=np.uint64)[:, None] * (steps * _PER_STEP)
+    return words
 
 
 def pack_task(

@@ -86,9 +86,9 @@ def open_engine(network: Architecture, device: str, precision: str) -> Engine:
         native = device == "cpu" and builds.why_missing() is None
         return (NativeEngine if native else ReferenceEngine)(network, precision)
     gpu = open_gpu(ordinal, device, precision)
-    from densekit._engines.cuda.engine import GraphEngine
+    from densekit._engines.cuda.engine import CudaEngine
 
-    return GraphEngine(network, precision, gpu)
+    return CudaEngine(network, precision, gpu)
 
 
 def open_gpu(ordinal: int, device: str, precision: str) -> Any:

@@ -1,4 +1,4 @@
-"""What validation adds up. `_native/cuda/tally.cuh` makes the same sums."""
+"""What validation adds up. `_native/cuda/lanes.cuh` makes the same sums."""
 
 import numpy as np
 

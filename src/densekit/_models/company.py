@@ -43,6 +43,10 @@ class Company:
     asked: Sequence[tuple[Any, Any]] = ()
     _made: dict[Hashable, tuple[Any, Any]] = field(default_factory=dict)
 
+    def times(self, count: int) -> "Company":
+        """The same company, with each fit an ensemble of that many."""
+        return self.once(count, [], lambda: replace(self, size=self.size * count))
+
     def once(self, key: Hashable, given: Sequence[Any], make: Callable[[], Made]) -> Made:
         """What `make` gave for that key and those very objects."""
         key = key, *map(id, given)

@@ -107,5 +107,5 @@ def _document(model: Any) -> dict[str, Any]:
     state = {
         key: vars(model)[field] for key, field in model._stored.items() if field in vars(model)
     }
-    state |= {key: [_document(part) for part in state[key]] for key in model._parts}
+    state |= {key: [_document(part) for part in state[key]] for key in model._parts if key in state}
     return {"kind": name, "arguments": model.get_params(), "state": state}

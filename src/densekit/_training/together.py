@@ -11,9 +11,12 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from scipy import sparse
+
 from densekit._engines import select
 from densekit._engines.base import Engine
 from densekit._engines.cpu.threads import usable_threads
+from densekit._plan.inputs import DeviceArray
 from densekit._plan.network import Architecture
 from densekit._training.loop import Ending, Loop
 from densekit._training.rounds import run_loops
@@ -42,7 +45,10 @@ class Job:
         """Jobs of one kind can be one batch."""
         if not isinstance(self.work, Loop):
             return self
-        return self.device, self.precision, self.work.plan, self.work.data.X.dtype
+        X = self.work.data.X
+        # A GPU's array has a layout of its own, for which kernels may be specialised.
+        form = X if isinstance(X, DeviceArray) else (X.dtype, sparse.issparse(X))
+        return self.device, self.precision, self.work.plan, form
 
 
 Result = TypeVar("Result")
@@ -146,7 +152,9 @@ class _Queues:
             self._running[self._pool.submit(self._run, [job], share)] = job
         if len(self._running) > self._threads or not self._for_cpu:
             done = wait(self._running, return_when=FIRST_COMPLETED).done
-            self._end([self._running.pop(future) for future in done])
+            for future in done:
+                future.result()  # which raises only an interrupt
+                self._end([self._running.pop(future)])
 
     def _run(self, jobs: list[Job], threads: int) -> None:
         first = jobs[0]

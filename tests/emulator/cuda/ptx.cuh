@@ -11,10 +11,11 @@
 #define __global__
 #define __shared__ static
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
 #include "math/scalar.h"
 
 struct Index {
-  unsigned x;
+  unsigned x, y;
 };
 extern "C" {
 extern Index threadIdx, blockIdx, gridDim;
@@ -28,6 +29,12 @@ void emulated_await_copies(int pending);
 void emulated_load_matrices(dk::u32 *r, int count, const void *row, bool transposed);
 void emulated_mma(float *c, const dk::u32 *a, const dk::u32 *b, int exponent_bits);
 void emulated_check_alignment(const void *pointer, int bytes);
+void emulated_arrive();
+void emulated_await_cluster();
+char *emulated_memory_of(int rank);
+void emulated_group_mma(float *c, int n, const dk::u32 *a, int start, int band);
+void emulated_commit_mmas();
+void emulated_await_mmas(int pending);
 }
 
 template <class To, class From> To same_bits(From from) {
@@ -77,6 +84,25 @@ inline void mma_bf16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 }
 inline void mma_fp16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
   emulated_mma(c, a, b, 5);
+}
+
+inline void prefetch_line(const void *global) { *static_cast<const volatile char *>(global); }
+inline int warp_group() { return threadIdx.x / 128; }
+inline void arrive_at_cluster() { emulated_arrive(); }
+inline void await_cluster() { emulated_await_cluster(); }
+inline void load_from_block(float (&r)[4], const void *shared, int rank) {
+  memcpy(r, emulated_memory_of(rank) + (static_cast<const char *>(shared) - shared_memory()), 16);
+}
+inline void show_to_tensor_cores() {}
+inline void begin_group_mmas() {}
+inline void commit_group_mmas() { emulated_commit_mmas(); }
+template <int pending> void await_group_mmas() { emulated_await_mmas(pending); }
+template <int n> void pin(float (&)[n]) {}
+inline u32 describe(const void *shared) {
+  return (static_cast<const char *>(shared) - shared_memory()) / 16;
+}
+template <int band, int n> void group_mma(float (&c)[n], const u32 (&a)[4], u32 described) {
+  emulated_group_mma(c, 2 * n, a, 16 * described, band);
 }
 
 // A texture is the address of its length, as a float, and its entries.

@@ -39,10 +39,10 @@ def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def _launch_config(blocks: int, shared_bytes: int, stream: Any) -> Any:
+def _launch_config(blocks: int, shared_bytes: int, stream: Any, lanes: int = 1) -> Any:
     config = cu.CUlaunchConfig()
-    config.gridDimX, config.blockDimX = blocks, THREADS
-    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.gridDimX, config.gridDimY, config.blockDimX = blocks, lanes, THREADS
+    config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.sharedMemBytes, config.hStream = shared_bytes, stream
     return config
 
@@ -280,10 +280,17 @@ class Stream:
         self.device.call(cu.cuStreamSynchronize, self.handle)
 
     def launch(
-        self, kernel: Any, blocks: int, shared_bytes: int, argument: bytes, *, overlap: bool = False
+        self,
+        kernel: Any,
+        blocks: int,
+        shared_bytes: int,
+        argument: bytes,
+        *,
+        overlap: bool = False,
+        lanes: int = 1,
     ) -> None:
         """Runs a kernel of one struct argument; with `overlap`, before the last one has ended."""
-        config = _launch_config(blocks, shared_bytes, self.handle)
+        config = _launch_config(blocks, shared_bytes, self.handle, lanes)
         if overlap:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _FRAME = struct.Struct("=4Q3i4x")
 _MOST_GRAPHS = 16
 WORKSPACE_BYTES = 32 << 20
+LANE_KERNELS = '#include "cuda/lanes.cuh"\n'
 
 
 class Memory(NamedTuple):
@@ -26,16 +27,18 @@ class Memory(NamedTuple):
 
 
 class Program:
-    """A plan's kernels, its arena, and a graph for each model and number of steps."""
+    """A plan's kernels, an arena for each lane, and a graph for each model and number of steps."""
 
-    def __init__(self, schedule: Schedule, stream: "Stream", workspace: int) -> None:
-        self.schedule = schedule
+    def __init__(
+        self, schedule: Schedule, stream: "Stream", workspace: int = 0, lanes: int = 1
+    ) -> None:
+        self.schedule, self._lanes = schedule, lanes
         self._stream, self._workspace = stream, workspace
         self._target = schedule.arena.target
         self._graphs: dict[tuple[Memory, int], Graph] = {}
         self._warm = False
         device = stream.device
-        self.arena = device.allocate(schedule.arena.size, "One batch's activations")
+        self.arena = device.allocate(lanes * schedule.arena.size, "One batch's activations")
         phases = schedule.phases
         wanted = [(p.source(schedule.layout), jobs.KERNEL_NAME, p.shared_bytes) for p in phases]
         self._kernels = dict(zip(map(id, phases), device.kernels(wanted), strict=True))
@@ -58,6 +61,15 @@ class Program:
         most = self.schedule.steps_per_graph
         for first in range(0, steps, most):
             self._graph(memory, min(most, steps - first)).launch()
+
+    def run_lanes(self, first: Memory, tickets: int, steps: int) -> None:
+        """Starts the lanes' tickets, at that address, of which the longest has `steps`."""
+        (deal,) = self._stream.device.kernels([(LANE_KERNELS, "deal", 0)])
+        layout, most = self.schedule.layout, self.schedule.steps_per_graph
+        for done in range(0, steps, most):
+            where = tickets, self.arena.pointer + layout.task, layout.lane_bytes
+            self._stream.launch(deal, self._lanes, 0, struct.pack("=2Q3q", *where, done, most))
+            self._graph(first, min(most, steps - done)).launch()
 
     def close(self) -> None:
         for graph in self._graphs.values():
@@ -83,14 +95,16 @@ class Program:
         ) -> None:
             frame = _FRAME.pack(self.arena.pointer, *memory, slot, steps, turn)
             kernel = self._kernels[id(phase)]
-            self._stream.launch(kernel, blocks, phase.shared_bytes, frame, overlap=overlap)
+            self._stream.launch(
+                kernel, blocks, phase.shared_bytes, frame, overlap=overlap, lanes=self._lanes
+            )
 
         launch(schedule.begin, steps)
         if schedule.gather:
             launch(schedule.gather, schedule.gather.blocks)
         # A kernel may start early only after the kernel that the schedule expects before it.
         overlap = False
-        for slot in range(steps):
+        for slot in range(1 if schedule.resident else steps):
             turns: Counter[int] = Counter()
             for item in schedule.step:
                 if isinstance(item, jobs.Phase):

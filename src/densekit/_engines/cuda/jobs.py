@@ -60,6 +60,9 @@ class Layout(Config):
     rows: int
     loss_rows: int
     size: int
+    slots: int
+    #: From one model's arena to the next in a batch of them, or else 0.
+    lane_bytes: int
     sites: int
     penalty_parts: int
     task: int
@@ -330,6 +333,8 @@ class Phase(Config):
     jobs: list[Job]
     writes: set[str] = field(default_factory=set, metadata={"host_only": True})
     blocks_per_sm: int = 1
+    #: Whether its blocks, if there are several, are one cluster.
+    clustered: bool = False
 
     @property
     def blocks(self) -> int:
@@ -340,11 +345,12 @@ class Phase(Config):
         return max(job.shared_bytes for job in self.jobs)
 
     def source(self, layout: Layout) -> str:
+        cluster = f"__cluster_dims__({self.blocks}, 1, 1)" * (self.clustered and self.blocks > 1)
         lines = [
             '#include "cuda/jobs.cuh"',
             *_struct("Plan", layout),
             *_struct("Phase", self),
-            f"DK_KERNEL({KERNEL_NAME}, Plan, Phase::Jobs, Phase::blocks_per_sm)",
+            f"DK_KERNEL({KERNEL_NAME}, Plan, Phase::Jobs, Phase::blocks_per_sm, {cluster})",
         ]
         return "\n".join(lines) + "\n"
 

@@ -25,11 +25,11 @@ class PaddedNetwork:
             )
             self.size = padded(self.layers[-1].bias_span.stop, 64)
 
-    def pad(self, flat: Array) -> Array:
+    def pad(self, flat: Array, dtype: np.dtype[Any] | None = None) -> Array:
         """(..., P) to (..., `size`)."""
         if self.size == self._plain.size:
-            return flat
-        wide = np.zeros((*flat.shape[:-1], self.size), flat.dtype)
+            return np.asarray(flat, dtype)
+        wide = np.zeros((*flat.shape[:-1], self.size), dtype or flat.dtype)
         for plain_part, wide_part in self._parts(flat, wide):
             wide_part[:] = plain_part
         return wide

@@ -7,6 +7,7 @@ from densekit._engines.cuda import epilogues, jobs, tuning
 from densekit._engines.cuda.layout import Arena
 from densekit._engines.cuda.tuning import THREADS, WARPS, ceil_div, padded
 from densekit._engines.records import TASK_BYTES
+from densekit._math.optimizers import OPTIMIZERS
 from densekit._plan import primitives as op
 from densekit._plan.network import Layer
 
@@ -18,7 +19,7 @@ _STEP_BYTES, _DROPOUT_BYTES = 192, 32
 class Schedule:
     """A graph is `begin` and `gather`, then `step` up to `steps_per_graph` times, then `end`.
 
-    A launch may be in `step` several times.
+    A launch may be in `step` several times. A `resident` one is launched once, for all the steps.
     """
 
     arena: Arena
@@ -28,6 +29,7 @@ class Schedule:
     gather: jobs.Phase | None
     step: list[Launch]
     end: jobs.Phase
+    resident: bool = False
 
     @property
     def phases(self) -> list[jobs.Phase]:
@@ -150,22 +152,30 @@ class StepBuilder:
                 if isinstance(reader, jobs.Reader) and id(launch) in written:
                     reader.early = reader.name not in written[id(launch)]
 
-    def finish(self, *, penalty_parts: int = 0, marks: bool = False) -> Schedule:
+    def finish(
+        self, *, penalty_parts: int = 0, marks: bool = False, resident: bool = False
+    ) -> Schedule:
         self._mark_early_reads()
         arena, primitives = self.arena, self.arena.plan.primitives
         rows, real, reserve = arena.rows, self.target.real_bytes, arena.reserve
         drops = (p for p in primitives if isinstance(p, op.Gather | op.Forward))
         sites = max((p.site + 1 for p in drops if p.site is not None), default=0)
-        steps = tuning.steps_per_graph(rows * (4 + real) + penalty_parts * real, len(self.launches))
-        gather = None
-        if isinstance(primitives[0], op.Gather):
+        step_bytes = rows * (4 + real) + penalty_parts * real
+        steps = tuning.steps_per_graph(
+            step_bytes, 0 if resident else len(self.launches), self.target
+        )
+        loss_rows = sum(arena.height(p.scores) for p in primitives if isinstance(p, op.RowLoss))
+        optimizer, gather = arena.plan.optimizer, None
+        if isinstance(primitives[0], op.Gather) and not resident:
             gather = jobs.Phase(jobs=[self.gather(ahead=0, marks=marks)])
-        task = reserve(TASK_BYTES + 8)
+        task = reserve(TASK_BYTES + 16)
         layout = jobs.Layout(
             precision=self.target.precision,
             rows=rows,
-            loss_rows=sum(arena.height(p.scores) for p in primitives if isinstance(p, op.RowLoss)),
+            loss_rows=WARPS if resident else loss_rows,
             size=arena.network.size,
+            slots=OPTIMIZERS[optimizer].slots if optimizer else 0,
+            lane_bytes=0,
             sites=sites,
             penalty_parts=penalty_parts,
             task=task,
@@ -179,5 +189,6 @@ class StepBuilder:
             step_bytes=_STEP_BYTES,
             dropout_bytes=_DROPOUT_BYTES,
         )
+        layout.lane_bytes = arena.size * self.target.laned
         begin, end = jobs.Phase(jobs=[jobs.Begin(blocks=1)]), jobs.Phase(jobs=[jobs.End(blocks=1)])
-        return Schedule(arena, layout, steps, begin, gather, self.launches, end)
+        return Schedule(arena, layout, steps, begin, gather, self.launches, end, resident)

@@ -1,6 +1,7 @@
 """Moves data to the device, and runs the kernels of `_native/cuda/arrays.cuh` on it."""
 
 import struct
+from collections import Counter
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,12 +30,43 @@ def run_array_kernel(
     stream.launch(kernel, blocks, 0, matrix + struct.pack("=qqQ", *shape, out))
 
 
-class ResidentData:
+class Uploads:
+    """Host arrays in device memory. One that several users want is there once."""
+
+    def __init__(self, stream: "Stream") -> None:
+        self._stream = stream
+        self._copies: dict[int, tuple[Array, Allocation]] = {}
+        self._users: Counter[int] = Counter()
+
+    def acquire(self, array: Array) -> int:
+        if id(array) not in self._copies:
+            allocation = self._stream.device.allocate(array.nbytes, "The data")
+            # In pieces, so that an array that is not contiguous is never copied whole on the host.
+            row_bytes = array[:1].nbytes
+            rows = max(1, _PIECE_BYTES // max(row_bytes, 1))
+            for first in range(0, len(array), rows):
+                pointer = allocation.pointer + first * row_bytes
+                self._stream.upload(pointer, array[first : first + rows])
+            self._copies[id(array)] = array, allocation
+        self._users[id(array)] += 1
+        return self._copies[id(array)][1].pointer
+
+    def release(self, array: Array) -> None:
+        self._users[id(array)] -= 1
+        if not self._users[id(array)]:
+            del self._users[id(array)]
+            self._copies.pop(id(array))[1].close()
+
+    def close(self) -> None:
+        for _, allocation in self._copies.values():
+            allocation.close()
+
+
+class DeviceData:
     """A data set in device memory, in its own type. `record` is its packed `Data`."""
 
-    def __init__(self, data: Dataset, dtype: "np.dtype[Any]", stream: "Stream") -> None:
-        self._stream = stream
-        self._allocations: list[Allocation] = []
+    def __init__(self, data: Dataset, dtype: "np.dtype[Any]", uploads: Uploads) -> None:
+        self._uploads, self._arrays = uploads, list[Array]()
         in_place = (data.X.pointer, data.X.strides) if isinstance(data.X, DeviceArray) else None
         try:
             self.record = pack_data(data, dtype, self._place, in_place)
@@ -43,18 +75,13 @@ class ResidentData:
             raise
 
     def _place(self, array: Array) -> int:
-        self._allocations.append(self._stream.device.allocate(array.nbytes, "The data"))
-        pointer = self._allocations[-1].pointer
-        # In pieces, so that an array that is not contiguous is never copied whole on the host.
-        row_bytes = array[:1].nbytes
-        rows = max(1, _PIECE_BYTES // max(row_bytes, 1))
-        for first in range(0, len(array), rows):
-            self._stream.upload(pointer + first * row_bytes, array[first : first + rows])
+        pointer = self._uploads.acquire(array)
+        self._arrays.append(array)
         return pointer
 
     def close(self) -> None:
-        for allocation in self._allocations:
-            allocation.close()
+        while self._arrays:
+            self._uploads.release(self._arrays.pop())
 
 
 class Scratch:

@@ -6,7 +6,7 @@ timed at run time: the same device always runs the same kernels, and so gives th
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ THREADS = 256
 WARPS = THREADS // 32
 #: Widths and batches are padded to a multiple of this: the largest side of a tensor-core product.
 GRAIN = 16
+#: The rows of a batch that a resident model takes at a time, and the lines of its products' tiles.
+CHUNK = 64
 
 _BYTES_PER_NS = 64  # from L2 into one SM
 _FMAS_PER_NS = 1100  # in one SM, in TF32
@@ -33,6 +35,8 @@ class Target:
     shared_bytes: int  # the most that one block can have
     #: One of the user's, or "fp16": TF32's significand in half the bytes, with less range.
     precision: str
+    #: Whether it is for a batch of models. `sms` is then one model's share.
+    laned: bool = False
 
     @property
     def real_bytes(self) -> int:
@@ -54,6 +58,15 @@ class Target:
     @property
     def overlaps_kernels(self) -> bool:
         return self.arch >= 90
+
+    @property
+    def multiplies_by_groups(self) -> bool:
+        """Whether a resident model uses Hopper's `wgmma`."""
+        return self.arch == 90 and self.precision == "tf32"
+
+    def shared_by(self, models: int) -> "Target":
+        """The target for a batch of about that many. Few sizes have kernels of their own."""
+        return replace(self, sms=max(1, self.sms // (4 if models < 12 else 16)), laned=True)
 
     def stage_budget(self, whole_sm: bool) -> int:
         """A product's shared memory: all there is, or little enough to share the SM."""
@@ -138,8 +151,8 @@ def uses_library(shape: Shape, target: Target, *, training: bool) -> bool:
     It costs a second to load and more kernels a step. A prediction is over too soon to win that
     back, unless its products are very large.
     """
-    if not target.has_own_products:
-        return True
+    if target.laned or not target.has_own_products:
+        return not target.laned
     own = _estimate([shape], choose_tiles([shape], target), target)
     return own > (16_000 if training else 400_000)
 
@@ -207,6 +220,46 @@ def softmax_span(units: int, levels: int, target: Target) -> tuple[int, int]:
     return span, span * unit_bytes
 
 
-def steps_per_graph(bytes_per_step: int, launches: int) -> int:
-    """Enough steps to hide the ends of a graph, within 32 MiB for their records."""
-    return max(1, min(64, (32 << 20) // bytes_per_step, 2048 // launches))
+def resident_ns(
+    shapes: Sequence[tuple[int, int]], blocks: int, batch: int, target: Target
+) -> float:
+    """A resident model's step. `shapes` are the layers' fans, as one block holds them."""
+    passes = 1 if target.multiplies_by_groups else 2 if target.precision == "tf32" else 6
+    fmas = sum(
+        CHUNK * (k * padded(n, CHUNK) + padded(k, CHUNK) * n + k * n * bool(i))
+        for i, (k, n) in enumerate(shapes)
+    )
+    chunk = passes * fmas / 1400 + 500 * len(shapes) + 400 + 500 * (blocks - 1)
+    return ceil_div(batch, CHUNK) * chunk + 600 + sum(padded(k, CHUNK) * n for k, n in shapes) / 8
+
+
+def resident_pays(
+    shapes: Sequence[tuple[int, int]], blocks: int, batch: int, models: int, target: Target
+) -> bool:
+    """Whether that many models train sooner resident than on the graph path."""
+    weights = sum(k * n * (1 if i else blocks) for i, (k, n) in enumerate(shapes))
+    alone = 4000 + 1000 * len(shapes)
+    each = 150 * len(shapes) + weights * (batch + 100) / 6000
+    waves = ceil_div(models, max(1, target.sms // blocks))
+    return waves * resident_ns(shapes, blocks, batch, target) < alone + (models - 1) * each
+
+
+def lane_count(models: int, state_bytes: int, resident_blocks: int, target: Target) -> int:
+    """How many of that many models to train at once.
+
+    Resident ones beyond the SMs wait in the grid, so that one that ends early leaves none idle. On
+    the graph path, states that stay in the L2 cache matter more.
+    """
+    if resident_blocks:
+        return min(models, 4 * max(1, target.sms // resident_blocks))
+    most = max(4, min(64, (64 << 20) // state_bytes))
+    return ceil_div(models, ceil_div(models, most))
+
+
+def steps_per_graph(bytes_per_step: int, launches: int, target: Target) -> int:
+    """Enough steps to hide the ends of a graph, within a budget for their records.
+
+    A resident kernel has no launches for each step.
+    """
+    most = min(32 if target.laned else 64, 2048 // launches) if launches else 512
+    return max(1, min(most, ((2 if target.laned else 32) << 20) // bytes_per_step))

@@ -21,15 +21,23 @@ _MOST_ROUNDING = 1e-4
 
 def add_mlp(graph: Graph, model: BaseMLP) -> None:
     model._check_consistent()
-    weights = model._weights()
-    width, *_, outputs = weights.widths
-    x = _features(graph, model._dataset(np.empty((0, width)), width), weights.flat.dtype)
-    scores = forward(mlp_network(weights.widths, model.activation, "squared"), weights.flat, x)
+    members = model._members
+    width, *_, outputs = members[0]._weights().widths
+    x, every = graph.input("X", ("batch", width)), []
+    for member in members:
+        weights = member._weights()
+        scaled = _scaled(x, graph, member._dataset(np.empty((0, width)), width), weights.flat.dtype)
+        network = mlp_network(weights.widths, member.activation, "squared")
+        every.append(forward(network, weights.flat, scaled))
     if isinstance(model, MLPClassifier):
-        _classify(graph, model, scores, outputs)
+        _classify(graph, model, every, outputs)
     else:
-        means = scores.then("Exp") if model.out_activation_ == "exp" else scores
-        graph.output("variable", means, ("batch", outputs))
+        means = [z.then("Exp") if model.out_activation_ == "exp" else z for z in every]
+        graph.output("variable", _mean(means), ("batch", outputs))
+
+
+def _mean(values: list[Value]) -> Value:
+    return values[0].then("Sum", *values[1:]) * (1 / len(values)) if values[1:] else values[0]
 
 
 def add_machines(graph: Graph, layers: list[Fitted]) -> None:
@@ -44,20 +52,23 @@ def add_machines(graph: Graph, layers: list[Fitted]) -> None:
         states = graph.input("X", ("batch", units.count), np.int64)
         x = looked_up(np.eye(units.levels), states).then("Flatten", axis=1)
     else:
-        x = _features(graph, coding.dataset(np.empty((0, units.count))), layers[0].parameters.dtype)
+        x, data = (
+            graph.input("X", ("batch", units.count)),
+            coding.dataset(np.empty((0, units.count))),
+        )
+        x = _scaled(x, graph, data, layers[0].parameters.dtype)
     for fitted in layers:
         hidden = fitted.machine.hidden
         x = HIDDEN_MEANS[hidden.units.kind](x @ fitted.weights + fitted.vector(hidden.biases))
     graph.output("variable", x, ("batch", layers[-1].machine.widths[1]))
 
 
-def _features(graph: Graph, data: Dataset, fitted_in: np.dtype[Any]) -> Value:
+def _scaled(x: Value, graph: Graph, data: Dataset, fitted_in: np.dtype[Any]) -> Value:
     """The input, scaled as `data` is.
 
     Folded into the weights, a large shift would cancel the product's digits. So it is subtracted
     first, in two parts if one number of the graph's type cannot hold it.
     """
-    x = graph.input("X", ("batch", data.X.shape[1]))
     if data.shift is None or data.scale is None:
         return x
     coarse = data.shift.astype(graph.dtype)
@@ -73,21 +84,22 @@ def _features(graph: Graph, data: Dataset, fitted_in: np.dtype[Any]) -> Value:
     return x * data.scale
 
 
-def _classify(graph: Graph, model: MLPClassifier, scores: Value, outputs: int) -> None:
-    classes = _storable(model.classes_)
+def _classify(graph: Graph, model: MLPClassifier, every: list[Value], outputs: int) -> None:
+    """One model's labels come from its raw scores, and an ensemble's from its mean chances."""
+    classes, softmax = _storable(model.classes_), model.out_activation_ == "softmax"
     graph.metadata["classes"] = classes.tolist()
     if model._is_binary:
-        places = scores.then("Greater", 0).cast(np.int64).then("Squeeze", graph.integers([1]))
+        every = [(-scores).then("Concat", scores, axis=1) for scores in every]
         classes, outputs = classes.take([0, 1], mode="clip"), 2
-        chances = ACTIVATIONS["logistic"]((-scores).then("Concat", scores, axis=1))
-    elif model.out_activation_ == "softmax":
-        places, chances = scores.then("ArgMax", axis=1, keepdims=0), scores.then("Softmax", axis=1)
-    else:
-        places, chances = None, ACTIVATIONS["logistic"](scores)
-    if places is None:
+    chances = _mean(
+        [z.then("Softmax", axis=1) if softmax else ACTIVATIONS["logistic"](z) for z in every]
+    )
+    scores = chances - 0.5 if every[1:] else every[0]
+    if not (softmax or model._is_binary):
         chosen = scores.then("Greater", 0).cast(np.int64)
         graph.output("label", chosen, ("batch", outputs), np.int64)
     else:
+        places = scores.then("ArgMax", axis=1, keepdims=0)
         labels = graph.constant(classes, classes.dtype).then("Gather", places)
         graph.output("label", labels, ("batch",), classes.dtype)
     graph.output("probabilities", chances, ("batch", outputs))

@@ -38,6 +38,7 @@ CONSTRAINTS: dict[str, list[Any]] = {
     "max_norm": [POSITIVE, None],
     "monitor": [StrOptions({"score", "loss"})],
     "scaling": [StrOptions({"standard", "max"}), None],
+    "n_models": [COUNT],
     **COMMON,
 }
 
@@ -101,6 +102,9 @@ scaling : {"standard", "max"} or None, default=None
     deviation 1; "max" divides all by the largest magnitude, which suits pixels. With either,
     squared-error targets are standardised for training too. The scales come from the first fit,
     so the first call of `partial_fit` should bring enough rows to judge them by.
+n_models : int, default=1
+    More than 1 trains an ensemble: that many networks at once, each with a seed of its own, whose
+    predictions are averaged. One that diverges is left out, with a warning.
 device : {"auto", "cpu", "cuda", "cuda:N", "reference"}, default="auto"
     "auto" takes a GPU if there is one and the job is worth the second that CUDA needs to start.
 precision : {"auto", "float64", "float32", "tf32", "bf16"}, default="auto"
@@ -110,7 +114,10 @@ precision : {"auto", "float64", "float32", "tf32", "bf16"}, default="auto"
 ATTRIBUTES = """\
 coefs_, intercepts_ : list of ndarray
     Each layer's weights, (inputs, outputs), and biases. Changing or assigning them takes effect.
-engine_ : {"reference", "cpu", "cuda-graph"}
+estimators_ : list
+    An ensemble's members, which have the weights, scales and validation records in its place. Its
+    own losses are their means, and its `n_iter_` their largest.
+engine_ : {"reference", "cpu", "cuda-graph", "cuda-resident"}
     The engine that trained the model.
 loss_ : float
     The last epoch's mean training loss, with the L2 penalty.

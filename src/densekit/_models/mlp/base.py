@@ -1,30 +1,22 @@
-"""What the two estimators share: fitting's entry point, prediction, and stored state."""
+"""What the two estimators share: fitting's entry points, and stored state."""
 
 import textwrap
 import warnings
 from abc import abstractmethod
-from collections.abc import Callable
-from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from densekit._math.losses import LOSSES
-from densekit._models import inputs
 from densekit._models.base import Model
 from densekit._models.company import Company
-from densekit._models.mlp import arguments
+from densekit._models.mlp import arguments, ensemble
 from densekit._models.mlp.examples import Examples
 from densekit._models.mlp.fitting import Fitting, Given
-from densekit._models.mlp.weights import Weights, mlp_network
-from densekit._plan.backprop import prediction_plan
-from densekit._plan.inputs import Dataset, DeviceArray, Order, State
-from densekit._plan.network import Network
+from densekit._models.mlp.predicting import Predicting
+from densekit._models.mlp.weights import Weights
 from densekit._training.loop import Observer
 from densekit._training.together import Fit, run_alone
 from densekit._typing import Array
-
-_LOSS_OF_OUTPUT = {loss.out_activation: name for name, loss in LOSSES.items()}
 
 
 def is_stochastic(model: "BaseMLP") -> bool:
@@ -33,7 +25,9 @@ def is_stochastic(model: "BaseMLP") -> bool:
     return True
 
 
-class BaseMLP(Model):
+class BaseMLP(Predicting):
+    n_models = 1
+
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = arguments.CONSTRAINTS
     _stored: ClassVar[dict[str, str]] = {
         **{
@@ -49,7 +43,10 @@ class BaseMLP(Model):
         "optimizer": "_optimizer_state",
         "stale_epochs": "_no_improvement_count",
         "target_scaling": "_target_scaling",
+        "estimators": "estimators_",
+        "ensemble_size": "_ensemble_size",
     }
+    _parts = ("estimators",)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -59,9 +56,6 @@ class BaseMLP(Model):
                 indent = "    " if f"    <{name}>" in cls.__doc__ else ""
                 text = textwrap.indent(getattr(arguments, name), indent)
                 cls.__doc__ = cls.__doc__.replace(f"{indent}<{name}>\n", text)
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "coefs_")
 
     # What differs between classification and regression.
 
@@ -161,46 +155,29 @@ class BaseMLP(Model):
         incremental: bool,
         observer: Observer | None,
     ) -> Fit[tuple[float, list[Warning]]]:
+        goes_on = self._is_ensemble and (self.warm_start or incremental)
+        if self.n_models > 1 or goes_on:
+            given = training, validation, company, incremental, observer
+            return (yield from ensemble.fit_members(self, *given))
         fitting = Fitting(self, company, incremental=incremental, observer=observer)
         yield from fitting.run(training, validation)
         return fitting.job.seconds, fitting.warnings
 
-    # Weights and engines.
-
-    def _weights(self) -> Weights:
-        shown: Weights | None = vars(self).get("_shown")
-        if shown is not None and shown.is_shown_by(self.coefs_, self.intercepts_):
-            return shown
-        return Weights.collect(self.coefs_, self.intercepts_)
-
-    def _show(self, weights: Weights) -> None:
-        self._shown = weights
-        self.coefs_: list[Array] = list(weights.coefs)
-        self.intercepts_: list[Array] = list(weights.intercepts)
-
-    def _network(self, widths: tuple[int, ...]) -> Network:
-        return mlp_network(widths, self.activation, _LOSS_OF_OUTPUT[self.out_activation_])
-
-    def _dataset(
-        self, X: Any, width: int, y: Array | None = None, weights: Array | None = None
-    ) -> Dataset:
-        """Rows with the model's scaling. Engines trust the shapes that are checked here."""
-        if X.shape[1] != width:
-            raise ValueError(f"X has {X.shape[1]} features, but coefs_[0] has {width} rows.")
-        mean, scale = (getattr(self, f"feature_{name}_", None) for name in ("mean", "scale"))
-        if mean is None and scale is None:
-            return Dataset(X, y, weights)
-        if any(np.asarray(values).shape != (width,) for values in (mean, scale)):
-            raise ValueError(f"feature_mean_ and feature_scale_ must each have {width} values.")
-        return Dataset(X, y, weights, np.asarray(mean), 1 / np.asarray(scale))
+    # Stored state.
 
     def _revive(self) -> None:
         super()._revive()
-        self._show(self._weights())
+        if not self._is_ensemble:
+            self._show(self._weights())
+
+    def _move(self, device: str) -> None:
+        for model in {self, *self._members}:
+            Model._move(model, device)
 
     def _describe(self) -> list[str]:
-        weights = self._weights()
+        weights = self._members[0]._weights()
         lines = [
+            *[f"members: {len(self._members)}"] * self._is_ensemble,
             f"layers: {'-'.join(map(str, weights.widths))}, {self.activation}, "
             f"{self.out_activation_} output",
             f"parameters: {weights.flat.size:,} in {weights.flat.dtype}",
@@ -217,6 +194,9 @@ class BaseMLP(Model):
         return lines
 
     def _check_consistent(self) -> None:
+        if self._is_ensemble:
+            ensemble.check_consistent(self)
+            return
         widths = self._weights().widths
         self._network(widths)
         self._dataset(np.empty((0, self.n_features_in_)), widths[0])
@@ -225,79 +205,3 @@ class BaseMLP(Model):
             classes and classes not in (widths[-1], widths[-1] + (widths[-1] == 1))
         ):
             raise ValueError(f"its last layer's {widths[-1]} outputs do not match its targets.")
-
-    # Prediction.
-
-    def _run(
-        self,
-        X: Any,
-        layer: int | None = None,
-        finish: Callable[[Array], Array] | None = None,
-        *,
-        flatten: bool = False,
-    ) -> Any:
-        """A layer's output or else the prediction, passed through `finish`, on the device of X.
-
-        With `flatten`, a single column becomes a vector.
-        """
-        for asked, scores, dtype in vars(self).get("_answers", ()):
-            if asked is X and layer in (None, self.n_layers_ - 2):
-                return self._finished(scores.astype(dtype), layer, finish, flatten)
-        X = inputs.check_features(self, X, reset=False)
-        weights = self._weights()
-        network, data = self._network(weights.widths), self._dataset(X, weights.widths[0])
-        dtype = np.promote_types(weights.flat.dtype, X.dtype)
-        flops = 2.0 * len(data) * network.size
-        choice = inputs.choose_engine(self, X, self.precision, dtype, flops, predicting=True)
-        with self._keeper.using(network, *choice) as engine:
-            engine.write(State.fresh(weights.flat[None]))
-            plan = prediction_plan(network, engine.prediction_batch(), layer)
-            width = plan.output.width
-            shape = (len(data),) if flatten and width == 1 else (len(data), width)
-            if isinstance(X, DeviceArray) and finish is None and engine.dtype == dtype:
-                pointer, export = X.allocate_like(shape, dtype)
-                engine.forward_into(pointer, plan, data, Order(len(data)))
-                return export()
-            result = engine.forward(plan, data, Order(len(data)))
-        result = result.astype(dtype, copy=False).reshape(shape)
-        if layer is None and network.loss == "softmax" and engine.dtype != dtype:
-            result /= result.sum(axis=1, keepdims=True)  # to 1 within the wider type's rounding
-        result = finish(result) if finish else result
-        numeric = result.dtype.kind in "biuf"
-        return X.upload_like(result) if isinstance(X, DeviceArray) and numeric else result
-
-    def _finished(
-        self, scores: Array, layer: int | None, finish: Callable[[Array], Array] | None, flat: bool
-    ) -> Array:
-        """What `_run` gives, from the raw scores."""
-        if layer is None:
-            with np.errstate(all="ignore"):
-                scores = LOSSES[_LOSS_OF_OUTPUT[self.out_activation_]].mean(scores)
-        scores = scores[:, 0] if flat and scores.shape[1] == 1 else scores
-        return finish(scores) if finish else scores
-
-    def hidden_outputs(self, X: Any, layer: int = -1) -> Any:
-        """The outputs of one hidden layer, as features for another model.
-
-        Parameters
-        ----------
-        X : array-like, data frame, sparse matrix or GPU array of shape (n_samples, n_features)
-        layer : int, default=-1
-            Which hidden layer, from 0. Negative numbers count from the last.
-
-        Returns
-        -------
-        array of shape (n_samples, that layer's width)
-        """
-        self._check_fitted()
-        count = len(self.coefs_) - 1
-        if not isinstance(layer, Integral) or not -count <= int(layer) < count:
-            raise ValueError(
-                f"layer={layer!r} does not exist: the model has {count} hidden layers."
-            )
-        return self._run(X, int(layer) % count)
-
-    def _score(self, metric: Callable[..., float], X: Any, y: Any, sample_weight: Any) -> float:
-        y, weights = inputs.to_host(y, "y"), inputs.to_host(sample_weight, "sample_weight")
-        predicted = inputs.to_host(self.predict(X), "The prediction")
-        return float(metric(y, predicted, sample_weight=weights))

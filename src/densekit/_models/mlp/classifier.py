@@ -92,6 +92,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         scaling: str | None = None,
         class_weight: dict[Any, float] | str | None = None,
         label_smoothing: float = 0.0,
+        n_models: int = 1,
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
@@ -124,14 +125,20 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
     def predict(self, X: Any) -> Any:
         """The most likely class of each row or, if multilabel, 0 or 1 for each label."""
         self._check_fitted()
-        return self._run(X, len(self.coefs_) - 1, self._labels)
+        return self._run(X, self._last_layer, self._labels)
 
-    def predict_proba(self, X: Any) -> Any:
-        """The probability of each class, shape (n_samples, n_classes)."""
+    def predict_proba(self, X: Any, *, return_std: bool = False) -> Any:
+        """The probability of each class, shape (n_samples, n_classes).
+
+        With `return_std`, an ensemble also gives the standard deviation among its members.
+        """
         self._check_fitted()
-        if self._is_binary:
-            return self._run(X, len(self.coefs_) - 1, lambda z: LogisticLoss().mean(_both_signs(z)))
-        return self._run(X)
+        if return_std:
+            return self._with_spread(X, self._chances)
+        return self._run(X, self._last_layer, self._chances) if self._is_binary else self._run(X)
+
+    def _chances(self, scores: Array) -> Array:
+        return self._from_scores(_both_signs(scores) if self._is_binary else scores, None, False)
 
     def predict_log_proba(self, X: Any) -> Any:
         """The logarithm of `predict_proba`, which stays finite where that rounds to 0."""
@@ -140,7 +147,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         lost = result < np.finfo(result.dtype).tiny
         np.log(result, out=result, where=~lost)
         if lost.any():
-            scores = inputs.to_host(self._run(X, len(self.coefs_) - 1), "The prediction")
+            scores = inputs.to_host(self._run(X, self._last_layer), "The prediction")
             loss: SoftmaxLoss | LogisticLoss
             loss = SoftmaxLoss() if self.out_activation_ == "softmax" else LogisticLoss()
             result[lost] = loss.log_mean(_both_signs(scores) if self._is_binary else scores)[lost]

@@ -58,6 +58,7 @@ class Fitting:
         self.first = not hasattr(model, "coefs_") or not (model.warm_start or incremental)
         self.random = check_random_state(model.random_state)
         self.warnings: list[Warning] = []
+        self.never_began = False
         self.optimizer: str | None = {
             "sgd": "nesterov" if model.nesterovs_momentum else "momentum",
             "adam": "adam",
@@ -203,6 +204,7 @@ class Fitting:
         yield [self.job]
         self._record(loop)
         ending = loop.ending
+        self.never_began = ending is Ending.INTERRUPTED and not loop.state.steps.any()
         if ending is Ending.DIVERGED and model.early_stopping:
             self.warnings.append(reports.diverged_warning(model, loop.best.epoch))
         elif ending is Ending.INTERRUPTED:

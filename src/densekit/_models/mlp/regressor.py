@@ -78,6 +78,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):
         max_norm: float | None = None,
         monitor: str = "score",
         scaling: str | None = None,
+        n_models: int = 1,
         device: str = "auto",
         precision: str = "auto",
     ) -> None:
@@ -88,10 +89,15 @@ class MLPRegressor(RegressorMixin, BaseMLP):
         """Train for one more epoch, going on from the optimizer's state."""
         return self._train((X, y, sample_weight), incremental=True)
 
-    def predict(self, X: Any) -> Any:
-        """The predictions, shape (n_samples,) or, with several outputs, (n_samples, n_outputs)."""
+    def predict(self, X: Any, *, return_std: bool = False) -> Any:
+        """The predictions, shape (n_samples,) or, with several outputs, (n_samples, n_outputs).
+
+        With `return_std`, an ensemble also gives the standard deviation among its members.
+        """
         self._check_fitted()
-        return self._run(X, flatten=True)
+        if return_std:
+            return self._with_spread(X, lambda scores: self._from_scores(scores, None, True))
+        return self._run(X, flat=True)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The coefficient of determination, R², of `predict`."""

@@ -77,6 +77,9 @@ def one_class_warning(model: "BaseMLP", data: Dataset) -> Warning | None:
     counts = np.bincount(class_indices(data.y), data.weights)
     if np.count_nonzero(counts) < 2 or model.loss_ < 0.9 * entr(counts / counts.sum()).sum():
         return None
+    for _, scores, _ in getattr(model, "_answers", ()):  # which cost nothing to look at
+        if np.ptp((scores[:, 0] > 0).view(np.int8) if binary else scores.argmax(axis=1)):
+            return None
     weights = model._weights()
     network = model._network(weights.widths)
     most = int(np.clip(1e9 // network.size, 32, 2000))

@@ -141,6 +141,7 @@ class Training:
         for rows, loss, penalty in run_pass(
             self.engine, plan, samples.data, whole, 1 if self.by_batch else None
         ):
+            self.model.engine_ = self.engine.name
             self._steps += -(-rows // plan.batch)
             yield rows // each, (loss + penalty) / each
             rates[:], self._shown = optimizer.learning_rate, False  # a callback may have run

@@ -93,10 +93,28 @@ DK_INLINE void run_jobs(List<Config, Rest...>, const Frame<Plan> &frame, int blo
     run_jobs(List<Rest...>{}, frame, block - Config::blocks);
 }
 
+// In a batch of models, each row of the grid has a lane: a model's state, and an arena.
+template <class Jobs, class Plan> DK_INLINE void run_kernel(const Frame<Plan> &first) {
+  if constexpr (Plan::lane_bytes > 0) {
+    const i64 lane = blockIdx.y;
+    Frame<Plan> own = first;
+    own.arena += lane * Plan::lane_bytes;
+    own.parameters += lane * Plan::size, own.operands += lane * Plan::size;
+    own.slots += lane * Plan::size * Plan::slots;
+    own.count = int((&own.cursor())[1]);
+    if (own.slot < own.count)
+      run_jobs(Jobs{}, own, blockIdx.x);
+    else
+      await_previous_kernel();
+  } else {
+    run_jobs(Jobs{}, first, blockIdx.x);
+  }
+}
+
 } // namespace dk
 
-#define DK_KERNEL(name, Plan, Jobs, blocks_per_sm)                                                 \
-  extern "C" __global__ void __launch_bounds__(dk::threads, blocks_per_sm)                         \
+#define DK_KERNEL(name, Plan, Jobs, blocks_per_sm, attributes)                                     \
+  extern "C" __global__ void attributes __launch_bounds__(dk::threads, blocks_per_sm)              \
       name(dk::Frame<Plan> frame) {                                                                \
-    dk::run_jobs(Jobs{}, frame, blockIdx.x);                                                       \
+    dk::run_kernel<Jobs>(frame);                                                                   \
   }

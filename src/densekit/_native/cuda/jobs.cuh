@@ -8,4 +8,5 @@
 #include "cuda/learning.cuh"
 #include "cuda/mixing.cuh"
 #include "cuda/product.cuh"
+#include "cuda/resident.cuh"
 #include "cuda/steps.cuh"

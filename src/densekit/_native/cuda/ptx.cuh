@@ -78,6 +78,10 @@ DK_MMA(mma_tf32, "m16n8k8", "tf32")
 DK_MMA(mma_bf16, "m16n8k16", "bf16")
 DK_MMA(mma_fp16, "m16n8k16", "f16")
 
+DK_INLINE void prefetch_line(const void *global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // The tensor cores would truncate, which biases every product toward zero.
 DK_INLINE u32 round_to_tf32(float value) {
   u32 bits;
@@ -105,5 +109,69 @@ DK_INLINE float widen_fp16(unsigned short bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 }
+
+// Which four warps this one is among. The shuffle tells the compiler that all its lanes agree.
+DK_INLINE int warp_group() { return __shfl_sync(~0u, int(threadIdx.x / 128), 0); }
+
+// What follows needs sm_90: the first part a cluster, and the second sm_90a.
+
+DK_INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+DK_INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Loads from the same place in the shared memory of the cluster's block `rank`.
+DK_INLINE void load_from_block(float (&r)[4], const void *shared, int rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(shared)), "r"(rank));
+  asm volatile("ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [%4];"
+               : "=f"(r[0]), "=f"(r[1]), "=f"(r[2]), "=f"(r[3])
+               : "r"(address)
+               : "memory");
+}
+
+// Lets `group_mma` see this thread's stores to shared memory, once a barrier has followed.
+DK_INLINE void show_to_tensor_cores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+DK_INLINE void begin_group_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DK_INLINE void commit_group_mmas() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+template <int pending> DK_INLINE void await_group_mmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+}
+// Stops the compiler from moving a use of the sums across one of the calls above.
+template <int n> DK_INLINE void pin(float (&c)[n]) {
+#pragma unroll
+  for (int i = 0; i < n; i++)
+    asm volatile("" : "+f"(c[i])::"memory");
+}
+
+// The lower word of a matrix descriptor: the address, and the 128 bytes from a block to the next
+// along k. It counts in units of 16 bytes.
+DK_INLINE u32 describe(const void *shared) {
+  return (shared_address(shared) >> 4 & 0x3FFF) | 128 >> 4 << 16;
+}
+
+// Four warps' TF32 product of 64 x 8 in registers and n x 8 in shared memory, unswizzled, where
+// `band` bytes lie between each 8 lines and the next. It ends only when it is awaited.
+#define DK_FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#define DK_GROUP_MMA(n, operands, ...)                                                             \
+  template <int band>                                                                              \
+  DK_INLINE void group_mma(float (&c)[n / 2], const u32(&a)[4], u32 described) {                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32 " operands ", 1, 1, 1;"  \
+                 : __VA_ARGS__                                                                     \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),                                     \
+                   "l"(u64(band >> 4) << 32 | described));                                         \
+  }
+DK_GROUP_MMA(8, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", DK_FOUR(0))
+DK_GROUP_MMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", DK_FOUR(0), DK_FOUR(4))
+DK_GROUP_MMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20",
+             DK_FOUR(0), DK_FOUR(4), DK_FOUR(8), DK_FOUR(12))
+DK_GROUP_MMA(64,
+             "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%"
+             "23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36",
+             DK_FOUR(0), DK_FOUR(4), DK_FOUR(8), DK_FOUR(12), DK_FOUR(16), DK_FOUR(20), DK_FOUR(24),
+             DK_FOUR(28))
 
 } // namespace dk

@@ -11,6 +11,8 @@ template <class Plan, class C> struct Begin {
 
   static DK_INLINE void run(const Frame<Plan> &graph, int block) {
     await_previous_kernel();
+    if (Plan::lane_bytes && block >= graph.count)
+      return;
     const Frame<Plan> frame = graph.later(block);
     const Task &task = frame.task();
     const i64 index = frame.cursor() + block, start = task.start(index);
@@ -54,6 +56,8 @@ template <class Plan, class C> struct End {
 
   static DK_INLINE void run(const Frame<Plan> &graph, int block) {
     await_previous_kernel();
+    if (Plan::lane_bytes && block >= graph.count)
+      return;
     const Frame<Plan> frame = graph.later(block);
     const double loss = total(frame.row_losses(), Plan::loss_rows);
     const double penalty = total(frame.penalties(), Plan::penalty_parts);

@@ -1,0 +1,254 @@
+"""The resident path: which plans it takes, and where their matrices lie in shared memory."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from densekit._engines.cuda import jobs, tuning
+from densekit._engines.cuda.layout import Arena
+from densekit._engines.cuda.step import Schedule, StepBuilder
+from densekit._engines.cuda.tuning import CHUNK, THREADS, WARPS, Target, ceil_div, padded
+from densekit._math.optimizers import OPTIMIZERS
+from densekit._plan import primitives as op
+from densekit._plan.inputs import SOURCE_TYPES, Dataset, DeviceArray
+from densekit._plan.network import NO_PENALTY
+
+#: A thread's squares of the gradient take four registers each, of its 255.
+_MOST_SQUARES = 34
+_LARGEST_CLUSTER = 8
+_DATA_FLOATS = 32
+
+
+class Source(NamedTuple):
+    """The form of the features on the device, for which the kernel is compiled."""
+
+    source: int
+    sparse: bool
+    #: Whether a row's values are neighbours, and whether they can be read four at a time.
+    packed: bool
+    aligned: bool
+
+    @classmethod
+    def of(cls, data: Dataset) -> "Source":
+        X, width = data.X, data.X.shape[1]
+        start, (down, across) = (
+            (X.pointer, X.strides) if isinstance(X, DeviceArray) else (0, (0, 1))
+        )
+        dense = not sparse.issparse(X)
+        aligned = dense and across == 1 and not (width % 4 or down % 4 or start % 16)
+        return cls(SOURCE_TYPES.index(np.dtype(X.dtype)), not dense, across == 1, aligned)
+
+
+@dataclass(kw_only=True)
+class Input(jobs.Config):
+    source: int
+    sparse: bool
+    packed: bool
+    aligned: bool
+    width: int
+    k: int
+    site: int
+    panel: int = 0
+    quads: int = 1
+
+
+@dataclass(kw_only=True)
+class Layer(jobs.Config):
+    """`k` inputs and `n` units, padded. Places in shared memory count floats."""
+
+    k: int
+    n: int
+    width: int
+    activation: str
+    site: int
+    is_first: bool
+    is_last: bool
+    #: Its first square of the gradient, and its first sum for biases, among a thread's.
+    square: int
+    vector: int
+    #: Where it lies among the padded parameters.
+    stored_weights: int
+    stored_biases: int
+    stored_lines: int
+    ld: int
+    weights: int = 0
+    biases: int = 0
+    input: int = 0
+    output: int = 0
+    delta: int = 0
+    #: Negative if its outputs give them. If they are not on the chip, it counts the arena's bytes.
+    slopes: int = -1
+    slopes_on_chip: bool = False
+
+
+@dataclass(kw_only=True)
+class Resident(jobs.Job):
+    code = "Resident"
+    input: Input
+    layers: list[Layer]
+    last: Layer
+    loss: str
+    optimizer: str
+    decays_biases: bool
+    #: Whether it multiplies by Hopper's warp groups.
+    by_groups: bool
+    squares: int
+    vectors: int
+    data: int = 0
+    data_floats: int = _DATA_FLOATS
+    exchange: int = 0
+    #: The slots' place in the arena.
+    spare: int = 0
+
+
+def path_name(schedule: Schedule) -> str:
+    return "cuda-resident" if schedule.resident else "cuda-graph"
+
+
+def resident_schedule(
+    plan: op.Plan, target: Target, source: Source, models: int
+) -> Schedule | None:
+    """None unless the plan fits, and is faster so than on the graph path for that many models."""
+    found = _schedule(plan, replace(target, laned=models > 1), source)
+    if found is None:
+        return None
+    shapes = [(layer.k, layer.n) for layer in found[1].layers]
+    pays = tuning.resident_pays(shapes, found[1].blocks, plan.batch, models, target)
+    return found[0] if pays else None
+
+
+@lru_cache(maxsize=32)
+def _schedule(plan: op.Plan, target: Target, source: Source) -> tuple[Schedule, Resident] | None:
+    if not _is_plain(plan) or target.arch < 80 or target.precision not in ("tf32", "float32"):
+        return None
+    for blocks in range(1, (_LARGEST_CLUSTER if target.arch == 90 else 1) + 1):
+        arena = Arena(plan, target)
+        job = _job(arena, source, blocks)
+        if blocks > 1 and (job.layers[0].n > 2 * CHUNK or len(job.layers) == 1):
+            break
+        if job.squares <= _MOST_SQUARES and _lay_out(job, arena):
+            step = StepBuilder(arena)
+            step.launches.append(jobs.Phase(jobs=[job], clustered=True))
+            return step.finish(penalty_parts=WARPS * blocks, resident=True), job
+    return None
+
+
+def _is_plain(plan: op.Plan) -> bool:
+    """Whether it trains every weight and bias of dense layers, with no formula or own penalty."""
+    for p in plan.primitives:
+        match p:
+            case op.Forward(activation=str()) | op.RowLoss(loss=str()):
+                pass
+            case op.Gather(coin=None) | op.Backward() | op.Gradient(biases=True):
+                pass
+            case op.Update() if p.weight_penalty == p.bias_penalty == NO_PENALTY:
+                pass
+            case _:
+                return False
+    updates = sum(isinstance(p, op.Update) for p in plan.primitives)
+    return updates == len(plan.network.layers) and plan.primitives[updates].site is None  # type: ignore[union-attr]
+
+
+def _job(arena: Arena, source: Source, blocks: int) -> Resident:
+    gather, *rest = arena.plan.primitives
+    passes = [p for p in rest if isinstance(p, op.Forward)]
+    head, update = rest[len(passes)], rest[-1]
+    assert isinstance(gather, op.Gather) and isinstance(head, op.RowLoss)  # noqa: PT018
+    assert isinstance(update, op.Update)
+    k = padded(ceil_div(gather.out.width, blocks), 8)
+    site = -1 if gather.site is None else gather.site
+    given, layers, squares, vectors = (
+        Input(**source._asdict(), width=gather.out.width, k=k, site=site),
+        [],
+        0,
+        0,
+    )
+    for p in passes:
+        tiles, stored = ceil_div(k, CHUNK), arena.layer(p.layer)
+        n = padded(p.out.width, 8 if p is passes[-1] and tiles % 2 == 0 else 16)
+        layer = Layer(
+            k=k,
+            n=n,
+            width=p.out.width,
+            activation=str(p.activation),
+            site=-1 if p.site is None else p.site,
+            is_first=p is passes[0],
+            is_last=p is passes[-1],
+            square=squares,
+            vector=vectors,
+            stored_weights=stored.offset,
+            stored_biases=stored.bias_span.start,
+            stored_lines=stored.fan_in,
+            ld=stored.fan_out,
+            slopes=0 if p.slope else -1,
+        )
+        layers.append(layer)
+        k, squares, vectors = n, squares + tiles * n // 16, vectors + ceil_div(n, THREADS // 2)
+    return Resident(
+        blocks=blocks,
+        input=given,
+        layers=layers,
+        last=layers[-1],
+        loss=f"{head.loss}_loss",
+        optimizer=update.optimizer,
+        decays_biases=update.decays_biases,
+        by_groups=arena.target.multiplies_by_groups,
+        squares=squares,
+        vectors=vectors,
+    )
+
+
+class _Floor:
+    """Hands out shared memory. Matrices that are never alive in the same phase may overlap."""
+
+    def __init__(self) -> None:
+        self.taken: list[tuple[int, int, range]] = []
+
+    @property
+    def size(self) -> int:
+        return 4 * max(stop for _, stop, _ in self.taken)
+
+    def take(self, floats: int, first: int = 0, last: int = 1 << 30) -> int:
+        start, floats = 0, padded(floats, 32)
+        for begin, end, life in sorted(self.taken, key=lambda entry: entry[0]):
+            if life.start <= last and first < life.stop and begin < start + floats:
+                start = max(start, end)
+        self.taken.append((start, start + floats, range(first, last + 1)))
+        return start
+
+
+def _lay_out(job: Resident, arena: Arena) -> bool:
+    """Gives every matrix its place. False if shared memory is too small."""
+    floor, layers, room = _Floor(), job.layers, arena.target.shared_bytes
+    slots, depth = OPTIMIZERS[job.optimizer].slots, len(layers)
+    job.data = floor.take(_DATA_FLOATS)
+    for layer in layers:
+        layer.weights, layer.biases = (
+            floor.take(layer.k * layer.n),
+            floor.take((1 + slots) * layer.n),
+        )
+    below = job.input.panel = floor.take(CHUNK * layers[0].k)
+    # Phase i makes layer i's outputs, phase `depth` the last deltas, and each later one the deltas
+    # of a layer below. Phase 2 * depth - i takes layer i's gradient.
+    for i, layer in enumerate(layers):
+        layer.input, layer.output = below, floor.take(CHUNK * layer.n, i, 2 * depth - i - 1)
+        below = layer.output
+    for i, layer in sorted(enumerate(layers), key=lambda entry: -entry[1].n):
+        layer.delta = floor.take(CHUNK * layer.n, 2 * depth - i - 1, 2 * depth - i)
+    if job.blocks > 1:
+        job.exchange = floor.take(CHUNK * padded(layers[0].n, CHUNK), 0, depth - 1)
+    if floor.size > room:
+        return False
+    for i, layer in enumerate(layers):
+        if layer.slopes >= 0:
+            layer.slopes = floor.take(CHUNK * layer.n, i, 2 * depth - i - 1)
+            layer.slopes_on_chip = floor.size <= room
+            if not layer.slopes_on_chip:
+                floor.taken.pop()
+                layer.slopes = arena.reserve(4 * job.blocks * CHUNK * layer.n)
+    job.shared_bytes = floor.size
+    job.spare = arena.reserve(16 * THREADS * job.blocks * job.squares * slots)
+    return True

@@ -1,0 +1,128 @@
+// The resident path's matrices, and the one product that it makes of them.
+//
+// A panel is made of blocks of 8 lines by 4 floats, which is how the tensor cores read shared
+// memory. The product is c(m, n) += sum over k of a(k, m) b(n, k). With weights held as (input,
+// unit), activations as (row, unit) and deltas as (unit, row), the forward, backward and gradient
+// products all have that form, and so nothing is held twice.
+#pragma once
+#include "cuda/mma.cuh"
+
+namespace dk {
+
+// The rows of a batch that are in shared memory at once, and the m of one product.
+constexpr int chunk_rows = 64;
+
+template <int width> DK_INLINE int panel_offset(u32 line, u32 place) {
+  return line / 8 * 8 * width + place / 4 * 32 + line % 8 * 4 + place % 4;
+}
+
+// A thread's squares of a panel: two neighbouring floats in each of two lines, `apart`. Lanes in
+// odd blocks take the second line first, which keeps a warp free of bank conflicts.
+template <int width, int apart = 1> struct Squares {
+  struct alignas(8) Pair {
+    float left, right;
+  };
+  const bool odd;
+  float *const first, *const second;
+
+  DK_INLINE Squares(float *panel, int line, int place)
+      : odd(place & 4), first(panel + panel_offset<width>(line + odd * apart, place)),
+        second(panel + panel_offset<width>(line + !odd * apart, place)) {}
+
+  // The square that lies further down and across by multiples of 8.
+  DK_INLINE Quad<float> get(int down, int across) const {
+    const Pair a = *reinterpret_cast<const Pair *>(first + down * width + 8 * across);
+    const Pair b = *reinterpret_cast<const Pair *>(second + down * width + 8 * across);
+    return {{odd ? b.left : a.left, odd ? b.right : a.right, odd ? a.left : b.left,
+             odd ? a.right : b.right}};
+  }
+  DK_INLINE void put(int down, int across, const Quad<float> &q) const {
+    const float a = q[0], b = q[1], c = q[2], d = q[3];
+    *reinterpret_cast<Pair *>(first + down * width + 8 * across) = {odd ? c : a, odd ? d : b};
+    *reinterpret_cast<Pair *>(second + down * width + 8 * across) = {odd ? a : c, odd ? b : d};
+  }
+};
+
+DK_INLINE Quad<float> transposed(const Quad<float> &q) { return {{q[0], q[2], q[1], q[3]}}; }
+
+// How the block's two groups of four warps share an m x n result: by tiles of 64 lines if those
+// are even in number, or else by columns. In each tile a thread has a square every 8 columns.
+template <int m, int n> struct Share {
+  static constexpr int all = ceil_div(m, chunk_rows);
+  static constexpr bool by_tiles = all % 2 == 0;
+  static constexpr int tiles = by_tiles ? all / 2 : all, squares = (by_tiles ? n : n / 2) / 8;
+  static_assert(n % (by_tiles ? 8 : 16) == 0, "the columns cannot be shared");
+
+  static DK_INLINE int line(int tile) {
+    return (by_tiles ? 2 * tile + warp_group() : tile) * chunk_rows + warp() % 4 * 16 +
+           lane() / 4 * 2;
+  }
+  static DK_INLINE bool inside(int tile) {
+    return (tile + 1) * (by_tiles ? 2 : 1) * chunk_rows <= m || line(tile) < m;
+  }
+  // A thread past the last line works on that one, and its results are not stored.
+  static DK_INLINE int safe_line(int tile) { return inside(tile) ? line(tile) : m - 2; }
+  static DK_INLINE int first_column() { return by_tiles ? 0 : warp_group() * (n / 2); }
+  static DK_INLINE int column() { return first_column() + lane() % 4 * 2; }
+};
+
+// One instruction's depth, for `squares` of the result, in as few of Hopper's products as serve.
+template <int squares, int k>
+DK_INLINE void issue(Quad<float> *c, const u32 (&a)[4], u32 described) {
+  constexpr int now = squares >= 8 ? 8 : squares >= 4 ? 4 : squares >= 2 ? 2 : 1;
+  group_mma<32 * k>(reinterpret_cast<float (&)[4 * now]>(*c), a, described);
+  if constexpr (squares > now)
+    issue<squares - now, k>(c + now, a, described + now * 2 * k);
+}
+
+// Adds to a thread's `squares` of c: from line `line` of the panel a, which is `m` wide, and from
+// the warp group's line `column` of b, which is `k` wide.
+template <class Precision, bool by_groups, int squares, int m, int k>
+DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *b, int column) {
+  const Squares<m, 4> left(a, lane() % 4, line);
+  const auto fragment = [&](u32(&r)[4], int at) {
+    const Quad<float> q = left.get(at, 0);
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      r[i] = __float_as_uint(q[i]);
+  };
+  b += column * k;
+  if constexpr (by_groups) {
+    // While one set of fragments is multiplied, the next is loaded.
+    constexpr int set = 4;
+    const u32 described = describe(b);
+#pragma unroll
+    for (int first = 0; first < k; first += 8 * set) {
+      u32 r[set][4];
+      if (first > 8 * set)
+        await_group_mmas<1>();
+#pragma unroll
+      for (int i = 0; i < set; i++)
+        if (first + 8 * i < k)
+          fragment(r[i], first + 8 * i);
+      if (first == 0)
+        pin(reinterpret_cast<float (&)[4 * squares]>(*c));
+      begin_group_mmas();
+#pragma unroll
+      for (int i = 0; i < set; i++)
+        if (first + 8 * i < k)
+          issue<squares, k>(c, r[i], described + 2 * (first + 8 * i));
+      commit_group_mmas();
+    }
+    await_group_mmas<0>();
+    pin(reinterpret_cast<float (&)[4 * squares]>(*c));
+  } else {
+#pragma unroll(Precision::splits ? 1 : 2)
+    for (int at = 0; at < k; at += 8) {
+      u32 r[4], right[2];
+      fragment(r, at);
+#pragma unroll
+      for (int j = 0; j < squares; j++) {
+        load_matrices(right, b + 8 * (j * k + at) + lane() % 16 * 4);
+        multiply_add<Precision>(c[j].at, r, right);
+      }
+    }
+  }
+}
+
+} // namespace dk

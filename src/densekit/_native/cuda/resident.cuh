@@ -1,0 +1,216 @@
+// Many steps of one model in one block, or one cluster, whose shared memory keeps the weights.
+//
+// A batch passes through in chunks of 64 rows, with a barrier after each layer. A cluster's blocks
+// divide the first layer's inputs among them. They add up that layer's sums in one order, and so
+// from there on all make the same bits, with no further exchange.
+#pragma once
+#include "cuda/resident_rows.cuh"
+#include "math/activations.h"
+
+namespace dk {
+
+template <class Plan, class C> struct Resident {
+  using Precision = typename Plan::Precision;
+  using Model = ResidentModel<Plan, C>;
+  using Input = ChunkInput<Plan, typename C::Input>;
+  using Head = ChunkLoss<Plan, C, typename C::Last>;
+
+  static DK_INLINE void publish() {
+    if constexpr (C::by_groups)
+      show_to_tensor_cores();
+    __syncthreads();
+  }
+
+  template <class L> static DK_INLINE float *slopes(const Frame<Plan> &frame, int rank) {
+    return L::slopes_on_chip ? on_chip(L::slopes)
+                             : frame.template at<float>(L::slopes) + rank * chunk_rows * L::n;
+  }
+
+  template <int squares> static DK_INLINE void add_up_cluster(Quad<float> (&c)[squares]) {
+    float *parts = on_chip(C::exchange) + 4 * threadIdx.x;
+#pragma unroll
+    for (int j = 0; j < squares; j++)
+      store(parts + 4 * threads * j, c[j]), c[j] = {};
+    arrive_at_cluster();
+    await_cluster();
+#pragma unroll 1
+    for (int rank = 0; rank < C::blocks; rank++) {
+      Quad<float> part[squares];
+#pragma unroll
+      for (int j = 0; j < squares; j++)
+        load_from_block(part[j].at, parts + 4 * threads * j, rank);
+#pragma unroll
+      for (int j = 0; j < squares; j++)
+        c[j] += part[j];
+    }
+    arrive_at_cluster(); // awaited before the memory is used again
+  }
+
+  // The dropout factors of a square of two units and two rows. Two lanes share each row's draws.
+  static DK_INLINE Quad<float> factors(const Dropout<float> &dropout, int unit, int row) {
+    const bool odd = unit & 2;
+    const Words draws = dropout.draws(row + odd, unit / 4);
+    Quad<float> q;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const u32 own = odd ? draws.at[2 + i] : draws.at[i];
+      const u32 other = __shfl_xor_sync(~0u, odd ? draws.at[i] : draws.at[2 + i], 4);
+      q[2 * i] = dropout.factor(odd ? other : own);
+      q[2 * i + 1] = dropout.factor(odd ? own : other);
+    }
+    return q;
+  }
+
+  template <class L> static DK_INLINE void forward(const Frame<Plan> &frame, int start, int rank) {
+    using S = Share<L::n, chunk_rows>;
+    using Activation = typename L::Activation;
+    constexpr bool exchanges = L::is_first && C::blocks > 1;
+    static_assert(!exchanges || S::tiles == 1, "a cluster exchanges one tile");
+    Dropout<float> dropout;
+    if constexpr (L::site >= 0)
+      dropout = frame.dropout(L::site);
+    publish();
+#pragma unroll 1
+    for (int tile = 0; tile < S::tiles; tile++) {
+      const int unit = S::safe_line(tile);
+      const float *biases = on_chip(L::biases) + unit;
+      Quad<float> start_from = {{biases[0], biases[0], biases[1], biases[1]}};
+      if (exchanges && rank)
+        start_from = {};
+      Quad<float> c[S::squares];
+#pragma unroll
+      for (int j = 0; j < S::squares; j++)
+        c[j] = start_from;
+      multiply_panels<Precision, C::by_groups, S::squares, L::n, L::k>(
+          c, on_chip(L::weights), unit, on_chip(L::input), S::first_column());
+      if constexpr (exchanges)
+        add_up_cluster(c);
+      const Squares<L::n> outputs(on_chip(L::output), S::column(), unit);
+#pragma unroll
+      for (int j = 0; j < S::squares; j++) {
+        Quad<float> factor = {{1, 1, 1, 1}}, out, slope;
+        if constexpr (L::site >= 0)
+          factor = factors(dropout, S::line(tile), start + S::column() + 8 * j);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+          const float z = c[j][i], value = Activation::value(z);
+          // Padding stays zero, so that the padded weights above it get no gradient.
+          const bool real = L::width == L::n || unit + i / 2 < L::width;
+          out[i] = real ? value * factor[i] : 0;
+          slope[i] = Activation::slope(Activation::slope_from_output ? value : z) * factor[i];
+        }
+        if (!S::inside(tile))
+          continue;
+        outputs.put(8 * j, 0, transposed(L::is_last ? out : as_operand<Precision>(out)));
+        if constexpr (L::slopes >= 0)
+          Squares<L::n>(slopes<L>(frame, rank), S::column(), unit).put(8 * j, 0, transposed(slope));
+      }
+    }
+  }
+
+  // The deltas of `Below`, from those of `L`, `squares` at a time from the thread's square `done`.
+  template <class L, class Below, int done = 0>
+  static DK_INLINE void backward(const Frame<Plan> &frame, int rank) {
+    using S = Share<chunk_rows, L::k>;
+    constexpr int squares = S::squares - done < 8 ? S::squares - done : 8;
+    constexpr bool stored = Below::slopes >= 0;
+    Quad<float> c[squares] = {};
+    multiply_panels<Precision, C::by_groups, squares, chunk_rows, L::n>(
+        c, on_chip(L::delta), S::line(0), on_chip(L::weights), S::first_column() + 8 * done);
+    const Squares<L::k> gates(stored ? slopes<Below>(frame, rank) : on_chip(L::input), S::line(0),
+                              S::column());
+#pragma unroll
+    for (int j = 0; j < squares; j++) {
+      const Quad<float> gate = gates.get(0, 8 * (done + j));
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        c[j][i] *= stored ? gate[i] : Below::Activation::slope(gate[i]);
+    }
+    const Squares<chunk_rows> deltas(on_chip(Below::delta), S::column(), S::line(0));
+#pragma unroll
+    for (int j = 0; j < squares; j++)
+      deltas.put(8 * (done + j), 0, transposed(as_operand<Precision>(c[j])));
+    if constexpr (done + squares < S::squares)
+      backward<L, Below, done + squares>(frame, rank);
+  }
+
+  // Up from `L` and down again, as far as its deltas. `at_top` makes the last layer's.
+  template <class L, class... Above, class F>
+  static DK_INLINE void pass(List<L, Above...>, Model &model, const Frame<Plan> &frame, int start,
+                             F at_top) {
+    forward<L>(frame, start, model.rank);
+    if constexpr (sizeof...(Above) == 0) {
+      __syncthreads();
+      at_top();
+    } else {
+      using Next = decltype(first_of(List<Above...>{}));
+      pass(List<Above...>{}, model, frame, start, at_top);
+      publish();
+      backward<Next, L>(frame, model.rank);
+      model.template accumulate<Next>();
+    }
+  }
+  template <class L, class... Rest> static L first_of(List<L, Rest...>);
+
+  template <class... Layers>
+  static DK_INLINE void run(const Frame<Plan> &frame, int rank, List<Layers...> layers) {
+    await_previous_kernel();
+    static_assert(sizeof(Data) <= 4 * C::data_floats, "the data's record has no room");
+    Data &data = *reinterpret_cast<Data *>(on_chip(C::data));
+    if (threadIdx.x == 0)
+      data = frame.task().data;
+    Model model{frame, rank};
+    (model.template move<Layers, true>(), ...);
+    __syncthreads();
+
+    const auto index_at = [&](int slot, int start) {
+      const int row = start + chunk_row();
+      return slot < frame.count && row < Plan::rows ? frame.later(slot).indices()[row] : -1;
+    };
+    const auto place = [&](Input &input, int slot, int start) {
+      if (data.shift)
+        input.template place<true>(frame.later(slot), start);
+      else
+        input.template place<false>(frame.later(slot), start);
+    };
+    const float smoothing = frame.step().label_smoothing;
+    // Only the last batch can be short.
+    const int full = frame.step().rows, last = frame.later(frame.count - 1).step().rows;
+    int index = index_at(0, 0);
+    Input first(data, index, rank);
+    first.request();
+    place(first, 0, 0);
+    float loss = 0;
+#pragma unroll 1
+    for (int slot = 0, start = 0; slot < frame.count;) {
+      const bool ends = start + chunk_rows >= (slot + 1 < frame.count ? full : last);
+      const int next_slot = slot + ends, next_start = ends ? 0 : start + chunk_rows;
+      const Head head(data, index);
+      index = index_at(next_slot, next_start);
+      Input next(data, index, rank);
+      pass(layers, model, frame.later(slot), start, [&] {
+        if constexpr (C::blocks > 1)
+          await_cluster();
+        next.prefetch();
+        loss += head.apply(smoothing);
+      });
+      publish();
+      next.request();
+      model.template accumulate<decltype(first_of(layers))>();
+      __syncthreads();
+      if (next_slot < frame.count)
+        place(next, next_slot, next_start);
+      if (ends)
+        model.step(layers, frame.later(slot), loss), loss = 0;
+      slot = next_slot, start = next_start;
+    }
+    __syncthreads();
+    (model.template move<Layers, false>(), ...);
+  }
+
+  static DK_INLINE void run(const Frame<Plan> &frame, int block) {
+    run(frame, C::blocks > 1 ? block : 0, typename C::Layers{});
+  }
+};
+
+} // namespace dk
