@@ -31,7 +31,7 @@ ARGUMENTS = {"max_iter": 30, "n_iter_no_change": 30, "random_state": 0}
 
 def covtype() -> tuple[Any, Any]:
     frame = pd.read_csv(Path(os.environ["DENSEKIT_DATA"], "tables", "covtype-subset.csv.gz"))
-    return scale(frame.iloc[:, :-1].to_numpy(float)), frame.iloc[:, -1].to_numpy()
+    return scale(frame.iloc[:, 1:-1].to_numpy(float)), frame.iloc[:, -1].to_numpy()
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:

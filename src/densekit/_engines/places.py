@@ -48,7 +48,7 @@ class Places(ABC):
     @property
     def most_steps(self) -> int:
         """The length of courses that end soon enough for Ctrl-C to be answered."""
-        return max(1, self.engine.steps_per_call(self.plan) // self.count)
+        return self.engine.steps_per_call(self.plan)
 
     @abstractmethod
     def write(self, place: int, state: State) -> None: ...

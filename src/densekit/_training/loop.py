@@ -123,7 +123,10 @@ class Loop:
             numbers = range(self._epochs_begun, self.schedule.epochs)
             numbers = numbers[: min(epochs, max(1, most // self._steps))]
             self._epochs_begun = numbers.stop
-            rates = np.array([self._rates(number) for number in numbers])
+            seen = [self._rows_before + n * self.rows for n in numbers]
+            if self._was_fresh and not numbers.start:
+                seen[0] = 0
+            rates = self.schedule.rates(numbers, self._steps, seen)
             orders = list(islice(self.orders, len(numbers)))
             self._rest = [
                 Course(self.data, self.settings, orders, first, rates[:, first : first + most])
@@ -136,10 +139,6 @@ class Loop:
         if ahead and self.validation is None and type(self.observer) is Observer:
             sure = max(1, self.patience.epochs + 1 - self.history.stale_epochs)
         return int(min(self.epochs_run + sure, self.schedule.epochs)) - self._epochs_begun
-
-    def _rates(self, epoch: int) -> Array:
-        rows_seen = 0 if self._was_fresh and not epoch else self._rows_before + epoch * self.rows
-        return self.schedule.rates(epoch, self._steps, rows_seen)
 
     def hear(self, course: Course, parts: Array) -> None:
         """Takes a course's losses."""

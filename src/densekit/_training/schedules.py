@@ -1,5 +1,6 @@
 """Learning rates over time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,16 +22,17 @@ class Schedule:
     #: How many times `adaptive` has divided the rate by 5.
     cuts: int = 0
 
-    def rates(self, epoch: int, steps: int, rows_seen: int) -> Array:
-        """The rate of each of an epoch's `steps`."""
+    def rates(self, epochs: range, steps: int, rows_seen: Sequence[int]) -> Array:
+        """The rate of each of the `steps` of some epochs, given the rows seen before each."""
         if self.kind in ("cosine", "linear"):
-            progress = (epoch + np.arange(steps) / steps) / self.epochs
+            progress = (np.array(epochs)[:, None] + np.arange(steps) / steps) / self.epochs
             if self.kind == "linear":
                 return self.initial * (1 - progress)
             return self.initial * (0.5 + 0.5 * np.cos(np.pi * progress))
         if self.kind == "invscaling":
-            return np.full(steps, self.initial / (rows_seen + 1) ** self.power)
-        return np.full(steps, self.plateau_rate)
+            each = [[self.initial / (seen + 1) ** self.power] for seen in rows_seen]
+            return np.repeat(each, steps, axis=1)
+        return np.full((len(epochs), steps), self.plateau_rate)
 
     @property
     def plateau_rate(self) -> float:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 #: The rows that each lane scores at a time, and the most that all lanes' scores take at once.
 _SCORING_BATCH, _SCORES_BYTES = 512, 64 << 20
+#: Two rounds can be under way when Ctrl-C comes. A round's steps, of all lanes, take host memory.
+_ROUND_SECONDS, _ROUND_STEPS = 0.25, 1 << 20
 
 
 @final
@@ -64,6 +66,13 @@ class Lanes(Places):
         self._scratch = [
             Scratch(self._stream, "The batch's schedules and results") for _ in range(6)
         ]
+
+    @property
+    def most_steps(self) -> int:
+        plan, resident = self.plan, self._training.schedule.resident
+        flops = (3 if resident else 0.6) * self.engine.flops_per_second * _ROUND_SECONDS
+        steps = int(flops / (plan.flops_per_row * (plan.batch + 30) * self.count))
+        return max(1, min(steps, _ROUND_STEPS // self.count, super().most_steps))
 
     def write(self, place: int, state: State) -> None:
         self._state.write(place, state)

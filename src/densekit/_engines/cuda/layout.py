@@ -44,15 +44,18 @@ class PaddedNetwork:
         return flat
 
     def _parts(self, flat: Array, wide: Array) -> list[tuple[Array, Array]]:
-        parts = []
-        for index in np.ndindex(flat.shape[:-1]):
-            for plain, layer in zip(self._plain.layers, self.layers, strict=True):
-                weights = layer.weights(wide[index])[: plain.fan_in, : plain.fan_out]
-                biases = layer.biases(wide[index])[: plain.fan_out]
-                parts += [
-                    (plain.weights(flat[index]), weights),
-                    (plain.biases(flat[index]), biases),
-                ]
+        parts, leading = [], flat.shape[:-1]
+        for plain, layer in zip(self._plain.layers, self.layers, strict=True):
+            shapes = [(*leading, each.fan_in, each.fan_out) for each in (plain, layer)]
+            # Splitting the last axis gives a view, whatever the strides.
+            weights = wide[..., layer.weight_span].reshape(shapes[1])
+            parts += [
+                (
+                    flat[..., plain.weight_span].reshape(shapes[0]),
+                    weights[..., : plain.fan_in, : plain.fan_out],
+                ),
+                (flat[..., plain.bias_span], wide[..., layer.bias_span][..., : plain.fan_out]),
+            ]
         return parts
 
 

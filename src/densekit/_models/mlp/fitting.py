@@ -128,7 +128,7 @@ class Fitting:
     def _starting_parameters(self, dtype: np.dtype[Any]) -> Array:
         model, network = self.model, self.network
         if self.first:
-            return initial_parameters(network, model.activation, self.random, dtype)
+            return self._drawn_parameters(dtype)
         weights = model._weights()
         if weights.widths != network.widths:
             raise ValueError(
@@ -136,6 +136,19 @@ class Fitting:
                 f"{network.widths}. Restore hidden_layer_sizes, or call fit with warm_start=False."
             )
         return weights.flat.copy()
+
+    def _drawn_parameters(self, dtype: np.dtype[Any]) -> Array:
+        """A search's candidates mostly have one seed, and so the same draws."""
+        seed, given = self.model.random_state, (self.network, self.model.activation)
+        if self.company.whole is None or not isinstance(seed, int) or self.network.size > 10**6:
+            return initial_parameters(*given, self.random, dtype)
+
+        def draw() -> tuple[Array, Any]:
+            return initial_parameters(*given, self.random, dtype), self.random.get_state()
+
+        parameters, state = self.company.once((seed, dtype, *given), [], draw)
+        self.random.set_state(state)
+        return parameters.copy()
 
     def _settings(self) -> Settings:
         model = self.model
