@@ -95,7 +95,8 @@ def test_any_safetensors_reader_sees_the_weights(saved):
 
 def test_every_truncation_and_flipped_byte_is_caught(saved):
     content = saved.read_bytes()
-    for at in range(0, len(content), 13):
+    version = content.index(b'densekit_format":"1') + 18
+    for at in (version, *range(0, len(content), 13)):
         flipped = content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
         for damaged in (content[:at], flipped):
             saved.write_bytes(damaged)

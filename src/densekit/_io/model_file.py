@@ -51,7 +51,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def _check_version(path: Path, version: str | None) -> None:
-    if version is None or not version.isdecimal():
+    if version is None or not version.isdecimal() or int(version) < 1:
         raise ValueError(f"{path} is a safetensors file, but not a densekit model.")
     if int(version) > FORMAT_VERSION:
         raise ValueError(
