@@ -52,15 +52,17 @@ template <class Plan, class C> struct ChunkInput {
 
   DK_INLINE Quad<S> read(int quad) const {
     const int column = first + 16 * quad;
-    if constexpr (C::sparse)
-      return Gather<Plan, C>::read_sparse(data, static_cast<const S *>(data.values),
-                                          larger(index, 0), column);
-    if constexpr (C::aligned)
-      return load(row() + smaller(column, C::width - 4));
     Quad<S> q;
+    if constexpr (C::sparse) {
+      q = Gather<Plan, C>::read_sparse(data, static_cast<const S *>(data.values), larger(index, 0),
+                                       column);
+    } else if constexpr (C::aligned) {
+      q = load(row() + smaller(column, C::width - 4));
+    } else {
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      q[i] = row()[smaller(column + i, C::width - 1) * (C::packed ? 1 : data.column_stride)];
+      for (int i = 0; i < 4; i++)
+        q[i] = row()[smaller(column + i, C::width - 1) * (C::packed ? 1 : data.column_stride)];
+    }
     return q;
   }
 
