@@ -75,6 +75,9 @@ class Device:
 
         return launch
 
+    def capacity(self, kernel, cluster, shared_bytes):
+        return 2
+
     def free_bytes(self):
         return (1 << 30) - self.allocated_bytes
 

@@ -169,3 +169,9 @@ def test_in_tf32_every_model_follows_its_reference_for_five_epochs(
     for got, want in together_and_alone(engine, lambda m: differing(problem, m, 5), models):
         np.testing.assert_allclose(got.history.losses, want.history.losses, rtol=0.01)
     assert engine.name == path
+
+
+def test_launches_take_whole_waves():
+    turns = tuning.take_turns([15] * 32 + [0], 30)
+    assert turns.sum(axis=0).tolist() == [15] * 32 + [0]
+    assert turns.sum(axis=1).tolist() == [30] * 16

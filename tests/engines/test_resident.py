@@ -67,7 +67,7 @@ def test_one_step_s_gradient_on_ragged_shapes(any_gpu, seed, precision):
         ((54, 128, 128, 7), 256, 1),
         ((51, 131, 61, 9), 250, 1),
         ((784, 100, 10), 200, 4),
-        ((1401, 60, 33, 3), 77, 4),
+        ((1401, 60, 33, 3), 77, 5),
         ((20, 270, 1), 1000, 1),
         ((33, 64, 64, 64, 4), 5000, 1),
     ],
@@ -80,10 +80,15 @@ def test_gradients_at_real_sizes(gpu, precision, widths, batch, blocks):
 
 
 @pytest.mark.parametrize(
-    ("widths", "batch"), [((1, 1, 1), 1), ((7, 130, 1, 7), 65), ((130, 70), 9)]
+    ("widths", "batch"), [((1, 1, 1), 1), ((7, 130, 1, 7), 65), ((130, 70), 9), ((66, 9), 70)]
 )
 def test_extreme_widths_and_batches(any_gpu, widths, batch):
     Resident(any_gpu).check(Problem(widths, batch, batch + 1, loss="squared"))
+
+
+def test_a_cluster_whose_slices_end_within_a_warp(any_gpu):
+    job = Resident(any_gpu).check_gradient(Problem((784, 100, 10), 9, 9))
+    assert (job.blocks, job.input.k % 16) == (4, 8)
 
 
 def test_every_activation(any_gpu):

@@ -51,6 +51,7 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int distance) {
   return same_bits<T>(emulated_shuffle(same_bits<dk::u64>(value), distance));
 }
 
+inline void __syncwarp() { emulated_shuffle(0, 1); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline unsigned __ballot_sync(unsigned, bool vote) {
   unsigned bits = unsigned(vote) << threadIdx.x % 32;
@@ -87,7 +88,9 @@ inline void mma_fp16(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 }
 
 inline void prefetch_line(const void *global) { *static_cast<const volatile char *>(global); }
-inline int warp_group() { return threadIdx.x / 128; }
+inline int same_in_warp(int value) { return __shfl_xor_sync(~0u, value, 1); }
+inline void pause(u32) {}
+inline float rectified(float value) { return value < 0 ? 0 : value; }
 inline void arrive_at_cluster() { emulated_arrive(); }
 inline void await_cluster() { emulated_await_cluster(); }
 inline void load_from_block(float (&r)[4], const void *shared, int rank) {

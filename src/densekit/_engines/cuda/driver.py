@@ -191,6 +191,14 @@ class Device:
                 self._kernels[source, name] = self._load(code, name, shared_bytes)
         return [self._kernels[entry[:2]] for entry in wanted]
 
+    def capacity(self, kernel: Any, cluster: int, shared_bytes: int) -> int:
+        """How many of a kernel's blocks, or of its clusters of several, run at once."""
+        if cluster > 1:
+            config = _launch_config(cluster, shared_bytes, 0)
+            return int(self.call(cu.cuOccupancyMaxActiveClusters, kernel, config))
+        each = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        return self.sms * int(self.call(each, kernel, THREADS, shared_bytes))
+
     def launcher(
         self, kernel: Any, blocks: int, shared_bytes: int, pointers: int, numbers: Sequence[int]
     ) -> Callable[..., None]:

@@ -62,6 +62,14 @@ class Program:
         for first in range(0, steps, most):
             self._graph(memory, min(most, steps - first)).launch()
 
+    def capacity(self) -> int:
+        """How many lanes the device runs at once."""
+        phase = self.schedule.step[0]
+        if not self.schedule.resident or not isinstance(phase, jobs.Phase):
+            return self._lanes
+        kernel = self._kernels[id(phase)]
+        return max(1, self._stream.device.capacity(kernel, phase.blocks, phase.shared_bytes))
+
     def run_lanes(self, first: Memory, tickets: int, steps: int) -> None:
         """Starts the lanes' tickets, at that address, of which the longest has `steps`."""
         (deal,) = self._stream.device.kernels([(LANE_KERNELS, "deal", 0)])

@@ -60,6 +60,7 @@ class Lanes(Places):
             Program(training, self._stream, lanes=count),
             path_name(training),
         )
+        self._capacity = self._training.capacity()
         self._scoring: Program | None = None
         self._collect: Callable[[], dict[int, Array]] = dict
         self._rows: dict[int, tuple[Array, int]] = {}
@@ -97,8 +98,9 @@ class Lanes(Places):
     def start(self, courses: Mapping[int, Course]) -> Callable[[], dict[int, Array]]:
         plan, steps_done, texture = self.plan, self._state.steps, self.engine.texture(self.plan)
         assert plan.optimizer is not None
-        passes = max(len(course.orders) for course in courses.values())
-        table = np.zeros((passes, self.count, TICKET_WORDS), np.uint64)
+        passes = [len(courses[p].orders) if p in courses else 0 for p in range(self.count)]
+        turns = tuning.take_turns(passes, self._capacity)
+        table = np.zeros((*turns.shape, TICKET_WORDS), np.uint64)
         dropouts, schedules, spans, done = list[float](), [], {}, 0
         # The addresses count from 0 until the last round has finished with the memory.
         for place, course in courses.items():
@@ -118,7 +120,7 @@ class Lanes(Places):
                 texture=texture,
             )
             keys = [order.key for order in course.orders]
-            table[: len(keys), place] = tickets(task, keys, course.rates.shape[1])
+            table[turns[:, place], place] = tickets(task, keys, course.rates.shape[1])
             dropouts += settings.dropout
             spans[place], done = slice(done, done + course.rates.size), done + course.rates.size
         numbers = np.concatenate([dropouts, *(part.ravel() for part in schedules)])

@@ -97,6 +97,7 @@ class Resident(jobs.Job):
     by_groups: bool
     squares: int
     vectors: int
+    step_ns: int
     data: int = 0
     data_floats: int = _DATA_FLOATS
     exchange: int = 0
@@ -196,6 +197,9 @@ def _job(arena: Arena, source: Source, blocks: int) -> Resident:
         optimizer=update.optimizer,
         decays_biases=update.decays_biases,
         by_groups=arena.target.multiplies_by_groups,
+        step_ns=int(
+            tuning.resident_ns([(x.k, x.n) for x in layers], blocks, arena.plan.batch, arena.target)
+        ),
         squares=squares,
         vectors=vectors,
     )

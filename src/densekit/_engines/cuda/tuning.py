@@ -10,6 +10,10 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
+import numpy as np
+
+from densekit._typing import Array
+
 THREADS = 256
 WARPS = THREADS // 32
 #: Widths and batches are padded to a multiple of this: the largest side of a tensor-core product.
@@ -229,8 +233,8 @@ def resident_ns(
         CHUNK * (k * padded(n, CHUNK) + padded(k, CHUNK) * n + k * n * bool(i))
         for i, (k, n) in enumerate(shapes)
     )
-    chunk = passes * fmas / 1400 + 500 * len(shapes) + 400 + 500 * (blocks - 1)
-    return ceil_div(batch, CHUNK) * chunk + 600 + sum(padded(k, CHUNK) * n for k, n in shapes) / 8
+    chunk = passes * fmas / 1600 + 1000 * len(shapes) + 500 * (blocks - 1)
+    return ceil_div(batch, CHUNK) * chunk + 700 + sum(padded(k, CHUNK) * n for k, n in shapes) / 8
 
 
 def resident_pays(
@@ -254,6 +258,21 @@ def lane_count(models: int, state_bytes: int, resident_blocks: int, target: Targ
         return min(models, 4 * max(1, target.sms // resident_blocks))
     most = max(4, min(64, (64 << 20) // state_bytes))
     return ceil_div(models, ceil_div(models, most))
+
+
+def take_turns(passes: Sequence[int], capacity: int) -> Array:
+    """For each launch and lane, whether the lane runs one of its `passes` in it.
+
+    A few lanes more than the device runs at once would double a launch's time. So a launch takes
+    whole waves, of the lanes that have most left.
+    """
+    left, turns = np.array(passes), []
+    while live := np.count_nonzero(left):
+        turn = np.zeros(len(left), bool)
+        turn[np.argsort(-left, kind="stable")[: live // capacity * capacity or live]] = True
+        left -= turn
+        turns.append(turn)
+    return np.array(turns)
 
 
 def steps_per_graph(bytes_per_step: int, launches: int, target: Target) -> int:

@@ -54,7 +54,7 @@ template <int m, int n> struct Share {
   static_assert(n % (by_tiles ? 8 : 16) == 0, "the columns cannot be shared");
 
   static DK_INLINE int line(int tile) {
-    return (by_tiles ? 2 * tile + warp_group() : tile) * chunk_rows + warp() % 4 * 16 +
+    return (by_tiles ? 2 * tile + warp() / 4 : tile) * chunk_rows + warp() % 4 * 16 +
            lane() / 4 * 2;
   }
   static DK_INLINE bool inside(int tile) {
@@ -62,7 +62,18 @@ template <int m, int n> struct Share {
   }
   // A thread past the last line works on that one, and its results are not stored.
   static DK_INLINE int safe_line(int tile) { return inside(tile) ? line(tile) : m - 2; }
-  static DK_INLINE int first_column() { return by_tiles ? 0 : warp_group() * (n / 2); }
+  static DK_INLINE int first_column() { return by_tiles ? 0 : warp() / 4 * (n / 2); }
+  static DK_INLINE int column() { return first_column() + lane() % 4 * 2; }
+};
+
+// The same for a result of at most 16 lines, of which each warp takes 8 of the chunk's rows.
+template <int m> struct NarrowShare {
+  static constexpr int tiles = 1, squares = 1;
+
+  static DK_INLINE int line(int) { return lane() / 4 * 2; }
+  static DK_INLINE bool inside(int) { return line(0) < m; }
+  static DK_INLINE int safe_line(int) { return smaller(line(0), m - 2); }
+  static DK_INLINE int first_column() { return 8 * warp(); }
   static DK_INLINE int column() { return first_column() + lane() % 4 * 2; }
 };
 
@@ -86,7 +97,7 @@ DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *
     for (int i = 0; i < 4; i++)
       r[i] = __float_as_uint(q[i]);
   };
-  b += column * k;
+  b += (by_groups ? same_in_warp(column) : column) * k;
   if constexpr (by_groups) {
     // While one set of fragments is multiplied, the next is loaded.
     constexpr int set = 4;
@@ -112,7 +123,7 @@ DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *
     await_group_mmas<0>();
     pin(reinterpret_cast<float (&)[4 * squares]>(*c));
   } else {
-#pragma unroll(Precision::splits ? 1 : 2)
+#pragma unroll(squares == 1 ? 16 : Precision::splits ? 1 : 2)
     for (int at = 0; at < k; at += 8) {
       u32 r[4], right[2];
       fragment(r, at);

@@ -110,8 +110,16 @@ DK_INLINE float widen_fp16(unsigned short bits) {
   return value;
 }
 
-// Which four warps this one is among. The shuffle tells the compiler that all its lanes agree.
-DK_INLINE int warp_group() { return __shfl_sync(~0u, int(threadIdx.x / 128), 0); }
+// Tells the compiler that all lanes have this value. All must call it.
+DK_INLINE int same_in_warp(int value) { return __shfl_sync(~0u, value, 0); }
+
+DK_INLINE void pause(u32 nanoseconds) { asm volatile("nanosleep.u32 %0;" ::"r"(nanoseconds)); }
+
+// The larger of the value and 0, or NaN, in one instruction.
+DK_INLINE float rectified(float value) {
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(value));
+  return value;
+}
 
 // What follows needs sm_90: the first part a cluster, and the second sm_90a.
 

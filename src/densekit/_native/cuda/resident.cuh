@@ -61,15 +61,22 @@ template <class Plan, class C> struct Resident {
     return q;
   }
 
+  // Few scores are made by the warp that takes their loss, with no barrier between.
+  template <class L> static constexpr bool is_narrow = L::is_last && L::n <= 16;
+
+  static DK_INLINE float activated(Relu, float z) { return rectified(z); }
+  template <class Activation> static DK_INLINE float activated(Activation, float z) {
+    return Activation::value(z);
+  }
+
   template <class L> static DK_INLINE void forward(const Frame<Plan> &frame, int start, int rank) {
-    using S = Share<L::n, chunk_rows>;
+    using S = typename Choice<is_narrow<L>, NarrowShare<L::n>, Share<L::n, chunk_rows>>::type;
     using Activation = typename L::Activation;
     constexpr bool exchanges = L::is_first && C::blocks > 1;
     static_assert(!exchanges || S::tiles == 1, "a cluster exchanges one tile");
     Dropout<float> dropout;
     if constexpr (L::site >= 0)
       dropout = frame.dropout(L::site);
-    publish();
 #pragma unroll 1
     for (int tile = 0; tile < S::tiles; tile++) {
       const int unit = S::safe_line(tile);
@@ -81,7 +88,7 @@ template <class Plan, class C> struct Resident {
 #pragma unroll
       for (int j = 0; j < S::squares; j++)
         c[j] = start_from;
-      multiply_panels<Precision, C::by_groups, S::squares, L::n, L::k>(
+      multiply_panels<Precision, C::by_groups && !is_narrow<L>, S::squares, L::n, L::k>(
           c, on_chip(L::weights), unit, on_chip(L::input), S::first_column());
       if constexpr (exchanges)
         add_up_cluster(c);
@@ -93,7 +100,7 @@ template <class Plan, class C> struct Resident {
           factor = factors(dropout, S::line(tile), start + S::column() + 8 * j);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-          const float z = c[j][i], value = Activation::value(z);
+          const float z = c[j][i], value = activated(Activation{}, z);
           // Padding stays zero, so that the padded weights above it get no gradient.
           const bool real = L::width == L::n || unit + i / 2 < L::width;
           out[i] = real ? value * factor[i] : 0;
@@ -140,10 +147,11 @@ template <class Plan, class C> struct Resident {
                              F at_top) {
     forward<L>(frame, start, model.rank);
     if constexpr (sizeof...(Above) == 0) {
-      __syncthreads();
+      is_narrow<L> ? __syncwarp() : __syncthreads();
       at_top();
     } else {
       using Next = decltype(first_of(List<Above...>{}));
+      publish();
       pass(List<Above...>{}, model, frame, start, at_top);
       publish();
       backward<Next, L>(frame, model.rank);
@@ -180,19 +188,24 @@ template <class Plan, class C> struct Resident {
     Input first(data, index, rank);
     first.request();
     place(first, 0, 0);
+    // Models that all updated at one moment would queue for the L2 cache, so they start apart.
+    if (Plan::lane_bytes && frame.count >= 32)
+      for (int turn = 0; turn < blockIdx.y % 8; turn++)
+        pause(C::step_ns / 8);
     float loss = 0;
 #pragma unroll 1
     for (int slot = 0, start = 0; slot < frame.count;) {
       const bool ends = start + chunk_rows >= (slot + 1 < frame.count ? full : last);
       const int next_slot = slot + ends, next_start = ends ? 0 : start + chunk_rows;
+      publish(); // which would wait for the loads below, if it came after them
       const Head head(data, index);
       index = index_at(next_slot, next_start);
       Input next(data, index, rank);
       pass(layers, model, frame.later(slot), start, [&] {
         if constexpr (C::blocks > 1)
           await_cluster();
-        next.prefetch();
         loss += head.apply(smoothing);
+        next.prefetch();
       });
       publish();
       next.request();

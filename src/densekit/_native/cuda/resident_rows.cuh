@@ -101,15 +101,16 @@ template <class Plan, class C> struct ChunkInput {
   }
 };
 
-// The loss of the row `index` of the data, from the scores of the last layer, `L`.
+// The loss of the row `index` of the data, from the scores of the last layer, `L`. A thread takes
+// two neighbouring scores in each eight.
 template <class Plan, class C, class L> struct ChunkLoss {
   using Loss = typename C::Loss;
-  static constexpr int quads = ceil_div(L::n, 16);
+  static constexpr int pairs = ceil_div(L::width, 8), unrolled = pairs <= 4 ? pairs : 1;
 
   const float *targets;
   double weight;
   int label;
-  Quad<float> first_targets;
+  float first_targets[2];
 
   DK_INLINE ChunkLoss(const Data &data, int index) : weight(index >= 0) {
     if (data.weights && index >= 0)
@@ -118,31 +119,25 @@ template <class Plan, class C, class L> struct ChunkLoss {
     if constexpr (Loss::takes_labels)
       label = static_cast<const int *>(data.y)[larger(index, 0)];
     else
-      first_targets = read_targets(4 * row_part());
+      first_targets[0] = target(2 * row_part()), first_targets[1] = target(2 * row_part() + 1);
   }
 
-  DK_INLINE Quad<float> read_targets(int column) const {
-    Quad<float> y;
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      y[i] = Loss::takes_labels ? column + i == label : targets[smaller(column + i, L::width - 1)];
-    return y;
+  DK_INLINE float target(int column) const {
+    return Loss::takes_labels ? column == label : targets[smaller(column, L::width - 1)];
   }
 
-  // Calls f(quad, column, scores) for this thread's quads of the row.
+  // Calls f(pair, i, column, whether that is a real one, its score), with no branch.
   template <class F> static DK_INLINE void each(F f) {
-#pragma unroll 2
-    for (int quad = 0; quad < quads; quad++)
-      if (const int column = 16 * quad + 4 * row_part(); column < L::n)
-        f(quad, column, load(on_chip(L::output) + panel_offset<L::n>(chunk_row(), column)));
-  }
-  template <class F> static DK_INLINE void each_score(F f) {
-    each([&](int, int column, const Quad<float> &scores) {
+    const float *own = on_chip(L::output) + panel_offset<L::n>(chunk_row(), 2 * row_part());
+#pragma unroll(unrolled)
+    for (int pair = 0; pair < pairs; pair++) {
+      const float scores[2] = {own[64 * pair], own[64 * pair + 1]};
 #pragma unroll
-      for (int i = 0; i < 4; i++)
-        if (column + i < L::width)
-          f(scores[i]);
-    });
+      for (int i = 0; i < 2; i++) {
+        const int column = 8 * pair + 2 * row_part() + i;
+        f(pair, i, column, column < L::width, scores[i]);
+      }
+    }
   }
 
   // Writes the deltas, and returns this thread's part of the weighted loss.
@@ -150,28 +145,26 @@ template <class Plan, class C, class L> struct ChunkLoss {
     float top = 0, log_sum = 0, loss = 0;
     if constexpr (Loss::normalises) {
       top = on_chip(L::output)[panel_offset<L::n>(chunk_row(), 0)];
-      each_score([&](float score) { top = larger(top, score); });
+      each([&](int, int, int, bool real, float z) { top = real ? larger(top, z) : top; });
       top = across_row(top, [](float a, float b) { return larger(a, b); });
-      each_score([&](float score) { log_sum += exp(score - top); });
+      each([&](int, int, int, bool real, float z) {
+        const float share = exp(z - top);
+        log_sum += choose(real, share, 0.0f);
+      });
       log_sum = log(across_row(log_sum, [](float a, float b) { return a + b; }));
     }
     const float share = float(weight);
-    each([&](int quad, int column, const Quad<float> &scores) {
-      const Quad<float> y = quad || Loss::takes_labels ? read_targets(column) : first_targets;
-      Quad<float> delta;
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        const bool counts = column + i < L::width && share != 0;
-        const float score = scores[i] - top - log_sum;
-        const float target = Loss::target(y[i], smoothing, L::width);
-        loss += counts ? Loss::value(score, target) : 0;
-        delta[i] = counts ? (Loss::mean(score) - target) * share : 0;
-      }
-      delta = as_operand<typename Plan::Precision>(delta);
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        on_chip(L::delta)[panel_offset<chunk_rows>(column, chunk_row()) + 4 * i] = delta[i];
+    float *deltas = on_chip(L::delta) + panel_offset<chunk_rows>(2 * row_part(), chunk_row());
+    each([&](int pair, int i, int column, bool real, float z) {
+      const float y = pair || Loss::takes_labels ? target(column) : first_targets[i];
+      const float score = z - top - log_sum, wanted = Loss::target(y, smoothing, L::width);
+      const bool counts = real && share != 0;
+      loss += choose(counts, Loss::value(score, wanted), 0.0f);
+      const Quad<float> delta = {{choose(counts, (Loss::mean(score) - wanted) * share, 0.0f)}};
+      deltas[8 * chunk_rows * pair + 4 * i] = as_operand<typename Plan::Precision>(delta)[0];
     });
+    if constexpr (8 * pairs < L::n)
+      deltas[8 * chunk_rows * pairs] = deltas[8 * chunk_rows * pairs + 4] = 0;
     return loss * share;
   }
 };
