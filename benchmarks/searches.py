@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5, help="of ours; scikit-learn runs once")
     parser.add_argument("--alone", action="store_true", help="leave scikit-learn out")
     options = parser.parse_args()
-    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # so that the workers' BLAS picks its best
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # so that workers pick their best BLAS
         os.environ.pop(name, None)
     os.environ["PYTHONWARNINGS"] = "ignore"
     warnings.simplefilter("ignore")
