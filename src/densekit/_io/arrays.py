@@ -12,6 +12,7 @@ from typing import IO, cast
 
 import numpy as np
 
+from densekit._io import limits
 from densekit._typing import Array
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -60,6 +61,11 @@ def open_unpacked(path: Path) -> IO[bytes]:
 def _read_values(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
     """Reads in pieces, so that a header's claim takes no memory until the data bears it out."""
     size = math.prod(shape) * dtype.itemsize
+    if size > limits.MOST_BYTES:
+        raise ValueError(
+            f"its header gives the shape {shape}, which is {size:,} bytes, and the limit is "
+            f"{limits.MOST_BYTES >> 30} GiB."
+        )
     content = bytearray()
     while piece := file.read(min(_PIECE_BYTES, size + 1 - len(content))):
         content += piece

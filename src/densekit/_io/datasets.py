@@ -11,6 +11,7 @@ import numpy as np
 
 from densekit._io import downloads
 from densekit._io.arrays import read_arrays
+from densekit._io.tables.formats import is_table
 from densekit._typing import Array
 
 NAMES = ("digits", *downloads.SOURCES)
@@ -25,8 +26,8 @@ class DataSplit:
     """A data set. Features are matrices, with each image flattened to a row, in the file's type.
 
     `y_train` is None if the data has no targets, and `X_test` and `y_test` if it has no test part.
-    `feature_names` is None unless the features are the fields of a structured array. `row_shape` is
-    the shape that a row had in the file, such as (28, 28).
+    `feature_names` is None unless the features are a table's columns or an array's fields.
+    `row_shape` is the shape that a row had in the file, such as (28, 28).
     """
 
     X_train: Array
@@ -43,12 +44,12 @@ def load_dataset(source: str | os.PathLike[str], *, target: str | int | None = N
     Parameters
     ----------
     source : str or path
-        "digits", "mnist" or "fashion-mnist"; a folder of IDX files; or an IDX, NPY or NPZ file,
-        plain or gzipped. A name is looked for in the folder `DENSEKIT_DATA`, then in the user's
-        cache, and then downloaded.
+        "digits", "mnist" or "fashion-mnist"; a folder of IDX files; an IDX, NPY or NPZ file,
+        plain or gzipped; or a table that `read_table` reads, whose features are all numbers. A name
+        is looked for in the folder `DENSEKIT_DATA`, then in the user's cache, and then downloaded.
     target : str or int, optional
-        The name of the array or field that holds the targets or, failing that, the index of their
-        column.
+        The name of the array, field or column that holds the targets or, failing that, the index
+        of their column. A LIBSVM file needs none.
 
     Returns
     -------
@@ -64,6 +65,11 @@ def load_dataset(source: str | os.PathLike[str], *, target: str | int | None = N
                 f"There is no file or folder {source}, "
                 f"and the named data sets are {', '.join(NAMES)}."
             )
+        if is_table(path):
+            from densekit._io.tables import numeric  # pandas is slow to import
+
+            X, y, names = numeric.read(path, column)
+            return DataSplit(X, y, feature_names=names, row_shape=X.shape[1:])
         parts, column = (_read_folder(path), column) if path.is_dir() else _read_file(path, column)
     if "X_train" not in parts:  # a test part alone is the whole of the data
         parts = {

@@ -5,6 +5,7 @@ MOST_CLASSES = 10_000
 MOST_CELLS = 2_000_000_000  # of a table that is held whole
 MOST_LIBSVM_INDEX = 20_000_000
 MOST_LINE_CHARACTERS = 16 << 20
+MOST_JSON_CHARACTERS = 256 << 20  # of a file that is one list, which is parsed whole
 MOST_BYTES = 64 << 30  # of an array, or of a compressed table once unpacked
 MOST_SHEET_BYTES = 2 << 30  # of an xlsx file once unpacked
 

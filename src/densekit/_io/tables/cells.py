@@ -30,7 +30,7 @@ def spell(value: Any) -> str:
         return value.strip()
     if isinstance(value, bytes):
         return value.decode(errors="replace").strip()
-    if isinstance(value, float | np.floating) and value.is_integer() and abs(value) < 2**63:
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 2**63:
         return str(int(value))
     return "" if value is None else str(value)
 
@@ -77,6 +77,6 @@ class Cells:
 
     @cached_property
     def placeholders(self) -> Array:
-        found = np.isnan(self.numbers).all(axis=0)
+        found = np.asarray(np.isnan(self.numbers).all(axis=0))
         found[found] = list(map(PLACEHOLDERS.__contains__, map(str.lower, self.text[found])))
         return found

@@ -108,4 +108,5 @@ def _times(text: Array) -> Array:
     hour = np.where(parts["half"].isna(), hour, hour % 12 + 12 * parts["half"].isin(["p", "P"]))
     offset = np.where(parts["sign"] == "-", -1, 1) * (60 * field("hours") + field("minutes"))
     fraction = ("0." + parts["part"].fillna("")).to_numpy(object).astype(np.float64)
-    return np.round(1e6 * (60 * (60 * hour + field("minute") - offset) + field("second") + fraction))
+    minutes = 60 * hour + field("minute") - offset
+    return np.round(1e6 * (60 * minutes + field("second") + fraction))

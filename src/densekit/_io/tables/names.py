@@ -25,9 +25,9 @@ def distinct(names: Sequence[str]) -> list[str]:
     return list(result)
 
 
-def find_column(names: Sequence[str], wanted: str, source: str) -> str:
+def find_column(names: Sequence[str], wanted: str | int, source: str = "The table") -> str:
     """That name; or the only one like it but for case and spaces; or the name at that index."""
-    names = list(names)
+    names, wanted = list(names), str(wanted)
     if wanted in names:
         return wanted
     alike = [name for name in names if folded(name) == folded(wanted)]

@@ -54,9 +54,7 @@ class Options:
             self._refuse("encoding", "an encoding such as utf-8, cp1252 or utf-16")
 
     def _refuse(self, name: str, allowed: str) -> None:
-        raise ValueError(
-            f"--{name} ({name}= in Python) must be {allowed}, got {getattr(self, name)!r}."
-        ) from None
+        raise ValueError(f"{flag(name)} must be {allowed}, got {getattr(self, name)!r}.") from None
 
 
 @dataclass
@@ -81,7 +79,7 @@ class Source:
 
     It adds to the list that it is given the notes on what it skips. `decimal` is the mark that
     the format suggests, and `kinds` are those that the file declares. A column in `unnamed` is left
-    out if it is empty.
+    out if it is empty. `shape` is the rows and columns, if the file states them.
     """
 
     pieces: Callable[[list[str]], Iterator["pd.DataFrame"]]
@@ -91,6 +89,7 @@ class Source:
     decimal: str | None = "."
     kinds: Mapping[str, str] = field(default_factory=dict)
     unnamed: frozenset[str] = frozenset()
+    shape: tuple[int, int] = (0, 0)
 
 
 def piece_rows(columns: int) -> int:
@@ -106,11 +105,15 @@ def shown(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
-def optional(module: str, extra: str, path: Path) -> Any:
+def flag(name: str) -> str:
+    return f"--{name} ({name}= in Python)"
+
+
+def optional(module: str, path: Path) -> Any:
     try:
         return import_module(module)
     except ImportError:
         raise ValueError(
             f"Reading {path} needs {module.partition('.')[0]}. "
-            f"Install it with: pip install 'densekit[{extra}]'"
+            "Install it with: pip install 'densekit[tables]'"
         ) from None

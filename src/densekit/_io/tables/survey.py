@@ -50,11 +50,20 @@ class Survey:
         self.rows += len(piece)
         self._names |= dict.fromkeys(piece)
         limits.check_columns(len(self._names), self._path)
-        examined = examine(piece)
+        examined = self.examine(piece)
         self._stored |= dict.fromkeys(name for name in piece if name not in examined)
         for name, cells in examined.items():
             self._evidence[name].add(cells)
         return examined
+
+    def examine(self, piece: pd.DataFrame) -> dict[str, Cells]:
+        """The columns of raw cells, and those stored as another kind than the one given."""
+        return {
+            name: Cells(column)
+            for name, column in piece.items()
+            if values.holds_text(column)
+            or self._given(name) not in (None, "date" if column.dtype.kind == "M" else "number")
+        }
 
     def choices(self) -> dict[str, Choice]:
         """For each column of raw cells, by the pieces so far."""
@@ -67,7 +76,7 @@ class Survey:
 
     def settle(self) -> dict[str, Choice]:
         """The final choices. It is an error if the file leaves one in doubt."""
-        if not self.rows:
+        if not self.rows or not self._names:
             advice = " If its one line is data, give --no-header (header=False in Python)."
             lone = self._source.has_header and self._source.description.startswith(("CSV", "xlsx"))
             raise ValueError(f"{self._path} has no rows of data.{advice * lone}")
@@ -87,8 +96,7 @@ class Survey:
         columns: dict[str, Any] = {}
         for name in self._names:
             if name in self._stored:
-                column = piece[name].reset_index(drop=True)
-                columns[name] = values.as_text(column) if self._given(name) == "text" else column
+                columns[name] = piece[name].reset_index(drop=True)
             else:
                 found = cells.get(name) or Cells(np.full(len(piece), None))
                 columns[name] = convert(found, choices[name].kind, choices[name].way or 0)
@@ -170,10 +178,6 @@ class Survey:
         if kind == "date":
             return 0 if usual_order(votes.ambiguous) == 0 else winner(pooled)
         return winner(pooled) if any(pooled) else 0 if self._source.decimal else None
-
-
-def examine(piece: pd.DataFrame) -> dict[str, Cells]:
-    return {name: Cells(column) for name, column in piece.items() if values.holds_text(column)}
 
 
 def _way_name(choice: Choice) -> str:
