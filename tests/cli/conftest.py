@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from densekit._cli.main import main
+from tests.cli.tables import THOROUGH, customers, write
 
 
 @pytest.fixture
@@ -20,3 +21,17 @@ def run(tmp_path, monkeypatch, capsys):
         return SimpleNamespace(out=out, err=err)
 
     return run
+
+
+@pytest.fixture
+def frame(run):
+    """The customers, who are also in customers.csv."""
+    write(table := customers(), "customers.csv")
+    return table
+
+
+@pytest.fixture
+def trained(run, frame):
+    """The customers, with a model of their churn in the file `model`."""
+    run(f"train customers.csv --target churn {THOROUGH} -o model")
+    return frame

@@ -75,6 +75,12 @@ def test_the_test_set_never_changes_the_model(run):
     )
 
 
+def test_an_ensemble_shows_its_progress_as_one_model(run):
+    said = run("train set.npz --hidden 4 --epochs 2 --models 3 -o model").err
+    assert (said.count("epoch 1/2"), said.count("epoch 2/2")) == (1, 1)
+    assert dk.load("model").n_models == 3
+
+
 def test_one_hot_targets_in_their_own_file(run):
     np.save("X.npy", X)
     np.save("y.npy", np.eye(2)[Y])

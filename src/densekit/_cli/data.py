@@ -7,9 +7,10 @@ import numpy as np
 from scipy.linalg import norm
 
 from densekit._io.arrays import holds_arrays
-from densekit._io.datasets import DataSplit, checked_targets, read_one_array
+from densekit._io.datasets import NAMES, DataSplit, checked_targets, read_one_array
 from densekit._io.fasta import holds_sequences
 from densekit._io.files import check_writable
+from densekit._io.tables.formats import is_table
 from densekit._typing import Array
 
 _BLOCK_VALUES = 1 << 22
@@ -17,6 +18,10 @@ _BLOCK_VALUES = 1 << 22
 
 def say(text: str) -> None:
     print(text, file=sys.stderr)
+
+
+def names_a_table(source: str) -> bool:
+    return source not in NAMES and is_table(Path(source))
 
 
 def labelled(X: Array, y: Array | None, labels: Path | None, source: str) -> tuple[Array, Array]:
@@ -51,10 +56,11 @@ def require_finite(array: Array, source: str) -> None:
             raise ValueError(f"{source} has {kind} at {place} (from 0). Fill or remove it.")
 
 
-def check_output(output: Path, model: Path | None = None) -> None:
+def check_output(output: Path, *inputs: str | Path | None) -> None:
     check_writable(output)
+    files = [Path(source) for source in inputs if source and Path(source).is_file()]
     if output.is_file() and (
-        holds_arrays(output) or holds_sequences(output) or (model and output.samefile(model))
+        holds_arrays(output) or holds_sequences(output) or any(map(output.samefile, files))
     ):
         raise ValueError(f"The output would overwrite the input file {output}.")
 
@@ -99,35 +105,43 @@ def measure(y: Array, predicted: Array, classes: Array | None) -> dict[str, floa
     if classes is None:
         if y.dtype.kind == "U":
             raise ValueError("The targets are text, but the model predicts numbers.")
-        errors = (y.astype(np.float64) - predicted).ravel()
-        if not np.isfinite(errors).all():
-            raise ValueError("The model overflowed on these rows. Are they like its training data?")
-        return {"rmse": float(norm(errors / np.sqrt(len(errors))))}
+        return {"rmse": score_of(y, predicted, classify=False)}
     if y.ndim == 1 and not (known := known_labels(y, classes)).all():
         say(
             f"Warning: {np.sum(~known):,} rows count as wrong, for labels that training never "
             f"saw, {_example(y[~known], classes)}."
         )
-    return {"accuracy": float((y == predicted).reshape(len(y), -1).all(axis=1).mean())}
+    return {"accuracy": score_of(y, predicted, classify=True)}
+
+
+def score_of(y: Array, predicted: Array, *, classify: bool) -> float:
+    if classify:
+        return float((y == predicted).reshape(len(y), -1).all(axis=1).mean())
+    errors = (y.astype(np.float64) - predicted).ravel()
+    if not np.isfinite(errors).all():
+        raise ValueError("The model overflowed on these rows. Are they like its training data?")
+    return float(norm(errors / np.sqrt(len(errors))))
 
 
 def known_labels(y: Array, classes: Array) -> Array:
     """Which rows have one of `classes`. It is an error if none has."""
-    values, inverse = np.unique(y, return_inverse=True)
     known = set(classes.tolist())
-    found = np.array([value in known for value in values.tolist()])
+    found = np.fromiter((value in known for value in y.tolist()), bool, len(y))
     if not found.any():
         raise ValueError(
             f"None of the targets is a class of the model: they are labels {_example(y, classes)}."
         )
-    return found[inverse]
+    return found
 
 
 def _example(unknown: Array, classes: Array) -> str:
-    return f"such as {unknown[0].item()!r}; the model's are {classes[:10].tolist()}"
+    return f"such as {unknown[:1].tolist()[0]!r}; the model's are {classes[:10].tolist()}"
+
+
+def figure_text(metric: str, value: float) -> str:
+    return f"{value:.2%}" if metric == "accuracy" else f"{value:.6g}"
 
 
 def score_text(score: dict[str, float]) -> str:
-    return (
-        f"accuracy {score['accuracy']:.2%}" if "accuracy" in score else f"RMSE {score['rmse']:.6g}"
-    )
+    ((metric, value),) = score.items()
+    return f"{'RMSE' if metric == 'rmse' else metric} {figure_text(metric, value)}"

@@ -1,7 +1,9 @@
 """Arguments and flags that several commands share."""
 
+import functools
+import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,7 +18,8 @@ def option(help_text: str, *names: str, **details: Any) -> Any:
 Data = Annotated[
     str,
     typer.Argument(
-        help="An IDX, NPY or NPZ file, a folder of IDX files, or digits, mnist or fashion-mnist."
+        help="A table (CSV, TSV, Parquet, xlsx, JSON Lines, LIBSVM or ARFF); an IDX, NPY or NPZ "
+        "file; a folder of IDX files; or digits, mnist or fashion-mnist."
     ),
 ]
 Model = Annotated[Path, typer.Argument(help="A model file.")]
@@ -32,14 +35,73 @@ Precision = Annotated[str, option("auto, float64, float32, tf32 or bf16.")]
 Seed = Annotated[int, option("The random seed.", min=0, max=2**32 - 1)]
 SavedModel = Annotated[Path | None, option("Where to save the model.", "--output", "-o")]
 
+#: How a table is written, as far as the flags say: arguments of `read_table`.
+Dialect = dict[str, Any]
+
+_DIALECT_FLAGS = {
+    "separator": Annotated[str | None, option("A table's separator.", metavar="CHAR")],
+    "encoding": Annotated[str | None, option("A table's text encoding.", metavar="NAME")],
+    "header": Annotated[bool | None, option("Whether a table's first row names its columns.")],
+    "decimal": Annotated[str | None, option("A table's decimal mark: . or ,", metavar="CHAR")],
+    "day_first": Annotated[
+        bool | None, option("How to read a date like 03/04/2020.", "--day-first/--month-first")
+    ],
+    "sheet": Annotated[str | None, option("A workbook's sheet.", metavar="NAME")],
+    "format": Annotated[
+        str | None,
+        option("A table's format. By default these are all detected.", metavar="NAME"),
+    ],
+}
+
+
+def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the flags that say how a table is written, in place of its `dialect`."""
+
+    @functools.wraps(command)
+    def with_flags(**given: Any) -> None:
+        flags = {name: given.pop(name) for name in _DIALECT_FLAGS}
+        command(**given, dialect={name: flag for name, flag in flags.items() if flag is not None})
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "dialect"]
+    added = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        for name, kind in _DIALECT_FLAGS.items()
+    ]
+    vars(with_flags)["__signature__"] = inspect.Signature([*own, *added])
+    with_flags.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
+    return with_flags
+
+
+def dialect_text(dialect: Dialect) -> str:
+    """As it would be typed."""
+    off = {"header": "--no-header", "day_first": "--month-first"}
+    return " ".join(
+        off[name] if value is False else flag_for(name) + f" {value}" * (value is not True)
+        for name, value in dialect.items()
+    )
+
+
+def refuse_dialect(dialect: Dialect, reason: str) -> None:
+    if dialect:
+        raise ValueError(f"{dialect_text(dialect)} is for a tabular model's table, but {reason}.")
+
+
 #: The flags whose names are not those of the arguments that they set.
 _RENAMED = {
     "learning_rate_init": "lr",
     "learning_rate": "lr",
     "hidden": "hidden-units",
+    "hidden_layer_sizes": "hidden",
+    "max_iter": "epochs",
+    "n_models": "models",
+    "column_kinds": "kind",
     "n_states": "states",
     "n_temperatures": "temperatures",
 }
+
+
+def flag_for(argument: str) -> str:
+    return f"--{_RENAMED.get(argument, argument.replace('_', '-'))}"
 
 
 @contextmanager
@@ -48,8 +110,6 @@ def by_their_own_names() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        pattern = r"The '(\w+)' parameter of \w+"
-        text = re.sub(
-            pattern, lambda m: f"--{_RENAMED.get(m[1], m[1].replace('_', '-'))}", str(error)
-        )
+        text = re.sub(r"The '(\w+)' parameter of \w+", lambda m: flag_for(m[1]), str(error))
+        text = re.sub(r"\b(learning_rate_init|column_kinds)\b", lambda m: flag_for(m[1]), text)
         raise ValueError(text) from None

@@ -13,6 +13,7 @@ from densekit import __version__
 from densekit._cli.flags import (
     Data,
     Device,
+    Dialect,
     Json,
     Labels,
     Model,
@@ -22,6 +23,7 @@ from densekit._cli.flags import (
     Seed,
     Target,
     option,
+    reads_tables,
 )
 from densekit._cli.rbm import commands as rbm
 
@@ -53,6 +55,33 @@ class Real(StrEnum):
     float64 = "float64"
 
 
+Test = Annotated[str | None, option("Data to score on.", metavar="DATA")]
+Holdout = Annotated[
+    float, option("The share of rows kept for scoring, if there is no test data.", min=0, max=0.9)
+]
+Ignored = Annotated[
+    list[str] | None, option("A table's column to leave out. It can be repeated.", metavar="COL")
+]
+Kinds = Annotated[
+    list[str] | None,
+    option(
+        "Says that a column is a number, a category or a date. It can be repeated.",
+        metavar="COL=KIND",
+    ),
+]
+ChosenTask = Annotated[Task, option("By default, inferred from the targets.")]
+Hidden = Annotated[
+    str | None, option("The widths of the hidden layers, like 512,512.", metavar="WIDTHS")
+]
+Models = Annotated[
+    int | None, option("The networks to average. By default, several for a table.", min=1)
+]
+Epochs = Annotated[int | None, option("By default, chosen from the number of rows.", min=1)]
+Report = Annotated[
+    Path | None, option("Where to write a page of curves and errors.", metavar="FILE.html")
+]
+
+
 @app.callback(invoke_without_command=True)
 def _root(version: Annotated[bool, option("Print the version.", "--version")] = False) -> None:
     if version:
@@ -61,87 +90,144 @@ def _root(version: Annotated[bool, option("Print the version.", "--version")] = 
 
 
 @app.command()
+@reads_tables
 def train(
     data: Data,
+    *,
     target: Target = None,
     labels: Labels = None,
-    test: Annotated[str | None, option("Data to score on.", metavar="DATA")] = None,
-    holdout: Annotated[
-        float,
-        option("The share of rows kept for scoring, if there is no test data.", min=0, max=0.9),
-    ] = 0.1,
-    task: Annotated[Task, option("By default, inferred from the targets.")] = Task.auto,
-    hidden: Annotated[str, option("The widths of the hidden layers.")] = "256,256",
+    ignore: Ignored = None,
+    kind: Kinds = None,
+    test: Test = None,
+    holdout: Holdout = 0.1,
+    task: ChosenTask = Task.auto,
+    hidden: Hidden = None,
+    models: Models = None,
     activation: Annotated[
-        str, option("relu, leaky_relu, gelu, silu, tanh, logistic or identity.")
-    ] = "relu",
-    epochs: Annotated[
-        int | None, option("By default 20, or up to 200 for a small set.", min=1)
+        str | None, option("relu, leaky_relu, gelu, silu, tanh, logistic or identity.")
     ] = None,
-    batch_size: Annotated[int, option("Rows in a step.", min=1)] = 128,
-    lr: Annotated[float, option("Adam's first learning rate. It falls to zero.")] = 3e-3,
-    dropout: Annotated[float, option("The share of hidden units dropped.")] = 0.0,
-    weight_decay: Annotated[float, option("Decoupled weight decay.")] = 0.0,
+    epochs: Epochs = None,
+    batch_size: Annotated[int | None, option("Rows in a step.", min=1)] = None,
+    lr: Annotated[float | None, option("Adam's first learning rate. It falls to zero.")] = None,
+    dropout: Annotated[float | None, option("The share of hidden units dropped.")] = None,
+    weight_decay: Annotated[float | None, option("Decoupled weight decay.")] = None,
     scaling: Annotated[
-        Scaling, option("By default max for pixels, and standard for other features.")
+        Scaling, option("For arrays. By default max for pixels, and standard for other features.")
     ] = Scaling.auto,
     device: Device = "auto",
     precision: Precision = "auto",
     seed: Seed = 0,
     output: SavedModel = None,
+    report: Report = None,
     as_json: Json = False,
+    dialect: Dialect,
 ) -> None:
-    """Train a network, and score it on rows that it has not seen."""
-    from densekit._cli import training
+    """Train a model, and score it on rows that it has not seen."""
+    from densekit._cli import problem, training
 
     _check_targets(target, labels)
     arguments = {
         "hidden_layer_sizes": training.parse_widths(hidden),
+        "n_models": models,
         "activation": activation,
         "max_iter": epochs,
         "batch_size": batch_size,
         "learning_rate_init": lr,
         "dropout": dropout,
         "weight_decay": weight_decay,
-        "scaling": scaling.value,
+        "scaling": None if scaling is Scaling.auto else scaling.value,
         "device": device,
         "precision": precision,
         "random_state": seed,
     }
-    sources = training.Sources(data, target, labels, test, holdout)
-    training.train(sources, task.value, arguments, output, as_json=as_json)
+    kinds = training.parse_kinds(kind or [], ignore or [])
+    sources = problem.Sources(data, target, labels, test, holdout, kinds, dialect)
+    outputs = problem.Outputs(output, report, as_json)
+    training.train(training.pose(sources, task.value, arguments, outputs), outputs)
 
 
 @app.command()
+@reads_tables
+def search(
+    data: Data,
+    *,
+    target: Target = None,
+    trials: Annotated[
+        int, option("The settings to try. The defaults are one.", min=1, max=10_000)
+    ] = 16,
+    cv: Annotated[int, option("The folds that score each trial.", min=2, metavar="K")] = 3,
+    labels: Labels = None,
+    ignore: Ignored = None,
+    kind: Kinds = None,
+    test: Test = None,
+    holdout: Holdout = 0.1,
+    task: ChosenTask = Task.auto,
+    hidden: Hidden = None,
+    models: Models = None,
+    epochs: Epochs = None,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    seed: Seed = 0,
+    output: SavedModel = None,
+    report: Report = None,
+    as_json: Json = False,
+    dialect: Dialect,
+) -> None:
+    """Tune a model's settings, train the best, and score it on rows that the search never saw."""
+    from densekit._cli import problem, searching, training
+
+    _check_targets(target, labels)
+    arguments = {
+        "hidden_layer_sizes": training.parse_widths(hidden),
+        "n_models": models,
+        "max_iter": epochs,
+        "device": device,
+        "precision": precision,
+        "random_state": seed,
+    }
+    kinds = training.parse_kinds(kind or [], ignore or [])
+    sources = problem.Sources(data, target, labels, test, holdout, kinds, dialect)
+    outputs = problem.Outputs(output, report, as_json)
+    posed = training.pose(sources, task.value, arguments, outputs)
+    searching.search(posed, trials, cv, outputs, tune_widths=hidden is None)
+
+
+@app.command()
+@reads_tables
 def predict(
     model: Model,
     data: Data,
+    *,
     output: Annotated[
         Path | None, option("Where to write. By default, standard output.", "--output", "-o")
     ] = None,
     proba: Annotated[bool, option("Add each class's probability.", "--proba")] = False,
     device: ModelDevice = None,
+    dialect: Dialect,
 ) -> None:
     """Write a CSV of predictions, a row for each row of DATA, or of its test part if it has one."""
     from densekit._cli import applying
 
-    applying.predict(model, data, output, proba=proba, device=device)
+    applying.predict(model, data, dialect, output, proba=proba, device=device)
 
 
 @app.command()
+@reads_tables
 def evaluate(
     model: Model,
     data: Data,
+    *,
     target: Target = None,
     labels: Labels = None,
     device: ModelDevice = None,
     as_json: Json = False,
+    dialect: Dialect,
 ) -> None:
     """Score a model on DATA, or on its test part if it has one."""
     from densekit._cli import applying
 
     _check_targets(target, labels)
-    applying.evaluate(model, data, target, labels, device=device, as_json=as_json)
+    applying.evaluate(model, data, dialect, target, labels, device=device, as_json=as_json)
 
 
 @app.command()

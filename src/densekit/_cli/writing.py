@@ -31,9 +31,10 @@ def _as_text(value: object) -> str:
     return f"'{text}" if formula else text
 
 
-def write_csv(file: IO[str], header: list[str], columns: list[Array]) -> None:
+def write_csv(file: IO[str], header: list[str] | None, columns: list[Array]) -> None:
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(map(_as_text, header))
+    if header is not None:
+        writer.writerow(map(_as_text, header))
     for first in range(0, len(columns[0]), _ROWS_AT_ONCE):
         cells: list[Any] = []
         for values in columns:
