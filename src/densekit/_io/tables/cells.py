@@ -1,7 +1,8 @@
 """A column of raw cells, reduced to its distinct values so that each is examined once."""
 
+import unicodedata
 from decimal import Decimal
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Real
 from typing import Any
 
@@ -50,6 +51,8 @@ class Cells:
         distinct = np.asarray(distinct, dtype=object)
         self._all_text = pd.api.types.infer_dtype(distinct) == "string"
         text = np.fromiter(map(str.strip if self._all_text else spell, distinct), object)
+        if not all(map(str.isascii, text)):  # an accent may be stored apart from its letter
+            text = np.fromiter(map(partial(unicodedata.normalize, "NFC"), text), object)
         present = ~np.fromiter(map(MISSING.__contains__, text), bool)
         self._values = distinct[present]
         self._codes = np.append(np.where(present, present.cumsum() - 1, -1), -1)[codes]

@@ -96,6 +96,8 @@ def _records(lines: Iterator[str], dialect: Dialect, path: Path) -> Iterator[gri
             # A stray quote would swallow the rows up to the next one.
             if len(taken) > 1 and not dialect.quotes_pair(taken):
                 raise csv.Error
+            if dialect.separator == " " and row[:1] == ["#"]:  # a comment's mark is not a cell
+                row[:2] = [" ".join(row[:2])]
             yield number, [] if len(row) == 1 and not taken[0].strip(" \t\r\n\x1a") else row
             number += len(taken)
             taken.clear()
@@ -173,4 +175,5 @@ def _spaces_divide(lines: list[str], rival: int) -> bool:
     if 2 * rival > len(lines) and any("\t" in line for line in lines):
         return False
     rows = _rows(lines, " ")
-    return bool(2 * numbers.mean() > 1 or (numbers.any() and len(set(map(len, rows))) == 1))
+    even = len(set(map(len, rows[1:]))) == 1 and len(rows[0]) > max(len(rows[1]) - 2, 1)
+    return bool(2 * numbers.mean() > 1 or (numbers.any() and even))

@@ -11,6 +11,7 @@ from densekit._io.tables.cells import Cells
 from densekit._typing import Array
 
 _STRAY_SHARE = 0.01  # of a column of numbers or dates may be neither
+_ONE_STRAY_AMONG = 10  # or one cell, in a column with this many
 _CLEAR_MAJORITY = 10
 
 
@@ -63,8 +64,9 @@ class Evidence:
         return self.filled - self.placeholders - self.votes[kind].readable
 
     def kind(self) -> str:
+        allowed = max(_STRAY_SHARE * self.filled, self.filled >= _ONE_STRAY_AMONG)
         for kind in ("date",) if self.codes else ("number", "date"):
-            if self.votes[kind].readable and self.strays(kind) <= _STRAY_SHARE * self.filled:
+            if self.votes[kind].readable and self.strays(kind) <= allowed:
                 return kind
         return "text" if self.filled else "number"
 

@@ -7,14 +7,14 @@ from typing import IO
 
 from densekit._io.fasta import holds_sequences
 from densekit._io.tables import unpacking
-from densekit._io.tables.source import Options, flag
+from densekit._io.tables.source import COMMENTS, Options, flag
 from densekit._io.tables.text import wide_encoding
 
 _START_BYTES = 1 << 18
 _CONTROL = re.compile(rb"[\0-\x08\x0e-\x19]")
 _ARFF = re.compile(r"@(relation|attribute)\s", re.IGNORECASE)
 _JSON = re.compile(r'\s*(\[\s*)?\{\s*["}]')
-_LIBSVM = re.compile(r"[-+.,\deE]+([ \t]+(qid|-?\d+):\S*)+\s*(#.*)?")
+_LIBSVM = re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?(,\d+)*(\s+(qid|-?\d+):[^\s:,;|]*)+\s*(#.*)?")
 _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an Excel 97-2003 workbook, or one with a password",
     b"ARROW1": "an Arrow or Feather file",
@@ -68,7 +68,8 @@ def find(file: IO[bytes], path: Path, options: Options) -> str:
 
 
 def _is_binary(start: bytes) -> bool:
-    return 100 * len(_CONTROL.findall(start)) > len(start) and not wide_encoding(start)
+    controls = b"\0" in start[:8] or 100 * len(_CONTROL.findall(start)) > len(start)
+    return controls and not wide_encoding(start)
 
 
 def _is_workbook(file: IO[bytes]) -> bool:
@@ -79,7 +80,11 @@ def _is_workbook(file: IO[bytes]) -> bool:
 
 
 def _text_format(start: str) -> str:
-    lines = [line for line in map(str.strip, start.splitlines()) if line and line[0] not in "%#"]
+    lines = [
+        line
+        for line in map(str.strip, start.splitlines())
+        if line and not line.startswith(("%", *COMMENTS))
+    ]
     if lines and _ARFF.match(lines[0]):
         return "arff"
     if _JSON.match("".join(lines[:3])):

@@ -13,7 +13,7 @@ import pandas as pd
 
 from densekit._io import limits
 from densekit._io.tables.cells import spell
-from densekit._io.tables.header import find_start, is_comment, reach
+from densekit._io.tables.header import find_start, holds_units, is_comment, reach
 from densekit._io.tables.names import distinct
 from densekit._io.tables.source import Source, counted, flag, piece_rows, shown
 
@@ -56,25 +56,30 @@ def source(grid: Grid, header: bool | None, description: str) -> Source:
     if grid.sheet:
         width = max(map(reach, rows))
         rows = [[*row, *[""] * width][:width] for row in rows]
-    start, named = find_start(rows, header)
+    start, named = find_start(rows, [line for line, _ in first], header)
     notes = []
     if start:
         title = next(filter(None, rows[0]))
         notes.append(f"Skipped {counted(start, grid.unit)} above the table, from {shown(title)}.")
     top, body = rows[start], rows[start + 1 :]
     given = [" ".join(name.split()) for name in top] if named else [""] * len(top)
-    if named and given[0].startswith("# ") and len(given[0]) > 2 and _is_numpy_header(given[0]):
-        given[0] = given[0][2:]
+    given[0] = re.sub(r"^# (?=\S+$)", "", given[0])  # as numpy.savetxt writes it
+    line = first[start][0] + named
+    if named and holds_units(body):
+        line = first[start + 1][0] + 1
+        notes.append(f"Skipped {grid.unit} {line - 1:,}, which has units or a rule and no data.")
     if named and _has_row_names(top, body):
         given.insert(0, "")
         notes.append("The header is one name short, so the first column has the rows' names.")
     names = distinct(given)
-    if renamed := [new for old, new in zip(given, names, strict=True) if old and old != new]:
+    if renamed := [
+        new for old, new in zip(given, names, strict=True) if old and len(new) > len(old)
+    ]:
         notes.append(f"Renamed {counted(len(renamed), 'repeated name')}, such as {renamed[0]!r}.")
     least = (
         reach(given) if named else max(map(reach, [top, *(r for r in body if len(r) == len(top))]))
     )
-    layout = _Body(grid, names, least, first[start][0], top if named else None)
+    layout = _Body(grid, names, least, line, top if named else None)
     return Source(
         layout.pieces,
         description + ", no header" * (not named),
@@ -84,15 +89,12 @@ def source(grid: Grid, header: bool | None, description: str) -> Source:
     )
 
 
-def _is_numpy_header(name: str) -> bool:
-    """`numpy.savetxt` puts "# " before the names, but "# of rooms" is a name."""
-    return " " not in name[2:]
-
-
 def _has_row_names(top: list[str], body: list[list[str]]) -> bool:
     """R writes no name for its first column."""
     longer = all(len(row) == len(top) + 1 for row in body) and any(row[-1] for row in body)
-    return longer and len({row[0] for row in body}) == len(body) > 1
+    names = [row[0] for row in body]
+    numbers = [int(name) for name in names if re.fullmatch(r"-?[0-9]{1,18}", name)]
+    return longer and len(set(names)) == len(names) > 1 and numbers == sorted(numbers)
 
 
 def _unnamed(given: list[str], names: list[str], rows: list[list[str]], named: bool) -> list[str]:
@@ -105,7 +107,7 @@ def _unnamed(given: list[str], names: list[str], rows: list[list[str]], named: b
 
 @dataclass(frozen=True)
 class _Body:
-    """The rows from the line `start`, which has the `header` if there is one.
+    """The rows of data, from the line `start`.
 
     A row needs `least` cells, and any beyond the `names` must be empty.
     """
@@ -143,7 +145,7 @@ class _Body:
         blank: range = range(0)  # lines with no cells, which are not rows if they end the file
         gap = False
         for line, row in self.grid.records():
-            if line < self.start + (header is not None):
+            if line < self.start:
                 continue
             if not row:
                 blank, gap = range(blank.start if blank else line, line + 1), True
@@ -178,13 +180,13 @@ class _Body:
         """Holds back what would be totals or footnotes, until a row of data follows."""
         held: list[Record] = []
         totals = 0
-        for line, row, gap in rows:
+        for place, (line, row, gap) in enumerate(rows):
             total = (
                 isinstance(row[0], str) and len(row[0]) < 20 and _TOTAL.fullmatch(row[0].strip())
             )
             totals += bool(total)
             footer = (total and totals == 1) or ((gap or held) and self._is_footnote(row))
-            if footer and self.least > 1 and len(held) < _MOST_FOOTNOTES:
+            if footer and place and self.least > 1 and len(held) < _MOST_FOOTNOTES:
                 held.append((line, row))
                 continue
             if held:
@@ -197,7 +199,9 @@ class _Body:
     def _is_footnote(self, row: list[Any]) -> bool:
         filled = list(filter(None, map(spell, row)))
         sentence = " " in filled[0] and any(map(str.isalpha, filled[0]))
-        return sentence and len(filled) <= (1 if len(row) >= self.least else self.least // 2)
+        if len(row) < self.least:
+            return sentence and len(filled) <= self.least // 2
+        return sentence and len(filled) == 1 and (self.least > 2 or ":" in filled[0])
 
     def _fitted(self, line: int, row: list[Any]) -> list[Any]:
         width, sheet = len(self.names), self.grid.sheet

@@ -15,6 +15,7 @@ def folded(name: str) -> str:
 
 def distinct(names: Sequence[str]) -> list[str]:
     """An empty name becomes its place from 0, and a repeated `a` becomes `a.1`, `a.2` and so on."""
+    names = [unicodedata.normalize("NFC", name) for name in names]
     written, repeats, result = set(names), dict[str, int](), dict[str, None]()
     for place, given in enumerate(names):
         name = base = given or str(place)

@@ -12,6 +12,7 @@ _SIGNS = str.maketrans(
     dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}", "-")
     | dict.fromkeys("\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}", " ")
     | {"\N{RIGHT SINGLE QUOTATION MARK}": "'"}
+    | {chr(code + 0xFEE0): chr(code) for code in b"0123456789.,+-%"}  # full-width forms
 )
 _CURRENCY = r"(?:(?:US|R|A|C)?\$|[€£¥₹₩₽₺]|USD|EUR|GBP|CHF)"
 _DRESSED = re.compile(

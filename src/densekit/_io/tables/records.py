@@ -8,7 +8,7 @@ import pandas as pd
 
 from densekit._io import limits
 from densekit._io.tables.names import distinct
-from densekit._io.tables.source import Source, piece_rows
+from densekit._io.tables.source import COMMENTS, Source, counted, piece_rows
 from densekit._io.tables.text import Text
 
 _PLAIN = frozenset({str, int, float, type(None)})
@@ -20,7 +20,7 @@ def source(text: Text) -> Source:
     def pieces(notes: list[str]) -> Iterator[pd.DataFrame]:
         keys: dict[str, None] = {}
         block: list[dict[str, Any]] = []
-        for record in _listed(text) if listed else _lines(text):
+        for record in _listed(text) if listed else _lines(text, notes):
             block.append(record)
             if not record.keys() <= keys.keys():
                 keys |= dict.fromkeys(record)
@@ -39,10 +39,15 @@ def _frame(block: list[dict[str, Any]], keys: list[str]) -> pd.DataFrame:
     return frame.set_axis(distinct([key.strip() for key in keys]), axis=1)
 
 
-def _lines(text: Text) -> Iterator[dict[str, Any]]:
+def _lines(text: Text, notes: list[str]) -> Iterator[dict[str, Any]]:
+    comments = 0
     for number, line in enumerate(text.lines(), 1):
-        if line.strip():
+        if line.startswith(COMMENTS):
+            comments += 1
+        elif line.strip():
             yield _record(_parsed(line.rstrip(), number, text), "Line", number, text)
+    if comments:
+        notes.append(f"Skipped {counted(comments, 'comment')}.")
 
 
 def _listed(text: Text) -> Iterator[dict[str, Any]]:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 FORMATS = ("csv", "tsv", "parquet", "xlsx", "jsonl", "libsvm", "arff")
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
+COMMENTS = ("#", "//", "```")
 PIECE_CELLS = 500_000
 
 

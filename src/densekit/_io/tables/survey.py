@@ -16,6 +16,7 @@ from densekit._io.tables.evidence import Evidence, convert, usual_order, winner
 from densekit._io.tables.names import folded
 from densekit._io.tables.source import Options, Source, counted, shown
 
+_MOSTLY = 0.9
 _DOUBTS = {
     "number": "whether its mark is for decimals or thousands. Give the decimal mark with "
     "--decimal . or --decimal , (decimal='.' or ',' in Python)",
@@ -116,6 +117,7 @@ class Survey:
             notes.append(f"Left out {counted(padding, 'empty column')} with no name.")
         for name, choice in choices.items():
             if choice.kind == "text":
+                notes += self._why_text(name)
                 continue
             votes = self._evidence[name].votes[choice.kind]
             if strays := self._evidence[name].strays(choice.kind):
@@ -145,6 +147,18 @@ class Survey:
         }
         told = [Choice("number", 1), Choice("date", 0), Choice("date", 1)]
         return ", ".join([self._source.description, *(_way_name(c) for c in told if c in ways)])
+
+    def _why_text(self, name: str) -> list[str]:
+        """A note, if the column is so nearly numbers or dates that the user may expect those."""
+        evidence = self._evidence[name]
+        if evidence.codes or self._given(name) or name in self._source.kinds:
+            return []
+        return [
+            f"The column {name!r} is mostly {kind}s, but was read as text because of "
+            f"{counted(evidence.strays(kind), 'other cell')}, such as {shown(votes.stray or '')}."
+            for kind, votes in evidence.votes.items()
+            if votes.readable >= _MOSTLY * evidence.filled
+        ]
 
     def _given(self, name: str) -> str | None:
         return self._exact.get(name) or self._folded.get(folded(name))

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -17,8 +18,10 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_LEGACY = [f"cp{page}" for page in (*range(1250, 1258), 850, 874, 932, 949, 950)]
-_LEGACY += ["gb18030", "euc_jp", "koi8_r", "mac_roman"]
+_LATIN = ["cp1252", "cp1250", "cp1254"]
+_OLD_LATIN = ["cp850", "mac_roman"]  # these have letters where cp1252 has signs
+_OTHER_SCRIPTS = [f"cp{page}" for page in (1251, 1253, 1255, 1256, 874, 932, 949, 950)]
+_OTHER_SCRIPTS += ["gb18030", "euc_jp", "koi8_r"]
 _WESTERN_ALLOWANCE = 0.1  # of charset-normalizer's measure of disorder, from 0 to 1
 
 
@@ -65,12 +68,16 @@ class Text:
         bad = decoded.count("\N{REPLACEMENT CHARACTER}")
         if sum(not character.isascii() for character in decoded) > 3 * bad:  # damaged UTF-8
             raise self._undecodable("utf-8")
-        guesses = from_bytes(sample, cp_isolation=_LEGACY, preemptive_behaviour=False)
+        old = bool(re.search(rb"[A-Za-z][\x80-\x90\x9a-\x9f][a-z]", sample))
+        runs = bool(re.search(rb"[\x80-\xff]{3}", sample))
+        pages = _LATIN + _OLD_LATIN * old + _OTHER_SCRIPTS * runs
+        guesses = from_bytes(sample, cp_isolation=pages, preemptive_behaviour=False)
         best = guesses.best()
         # A few accents fit many code pages equally well, and the Western one is the commonest.
         western = best is None or any(
             "cp1252" in guess.could_be_from_charset
             and guess.chaos <= best.chaos + _WESTERN_ALLOWANCE
+            and not runs
             for guess in guesses
         )
         encoding = "cp1252" if western else best.encoding
