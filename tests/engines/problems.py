@@ -8,7 +8,7 @@ from densekit._engines.reference.engine import ReferenceEngine
 from densekit._math.optimizers import Moments
 from densekit._plan.backprop import prediction_plan, training_plan
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
-from densekit._plan.network import Network
+from densekit._plan.network import Network, Stack, Stage
 
 TOLERANCE = {"float64": 1e-10, "float32": 1e-5, "tf32": 3e-3, "bf16": 3e-2}
 SMOOTH = ("identity", "logistic", "tanh", "gelu", "silu")
@@ -110,3 +110,18 @@ def ragged(seed, widest, most_rows):
     return Problem(
         tuple(widths), batch, batch + 3, SMOOTH[seed % 5], loss, weighted=seed % 3 == 0, seed=seed
     )
+
+
+def tabular(batch, sizes=(32, 96, 32, 32, 8224)):
+    """A problem whose first stage is a table. Positions are whole, between entries, and outside."""
+    rng, width = np.random.default_rng(0), 8 + 4 * len(sizes)
+    sizes = sizes if batch > 100 else (*sizes[:-1], 64)
+    problem = Problem((width, 9, 3), batch, 2 * batch - 3, settings=Settings(dropout=(0, 0.2)))
+    table = Stage("table", width, trains=True, sizes=sizes)
+    problem.network = Stack(8 + len(sizes), (table, *problem.network.stages), problem.loss)
+    positions = rng.uniform(-2, np.add(sizes, 2), (problem.rows, len(sizes))).astype(np.float32)
+    positions[:, 2] = positions[:, 2].round()
+    problem.data = replace(problem.data, X=np.hstack([problem.data.X[:, :8], positions]))
+    entries = rng.standard_normal((1, 4 * sum(sizes) + 16), np.float32)
+    problem.parameters = np.hstack([entries, problem.parameters])
+    return problem

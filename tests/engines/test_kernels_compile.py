@@ -18,6 +18,7 @@ from densekit._plan import gibbs
 from densekit._plan.backprop import prediction_plan, training_plan
 from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.network import Network
+from tests.engines.problems import tabular
 from tests.models.sequential.cases import CASES
 
 if sys.platform != "linux":
@@ -40,6 +41,7 @@ def plans():
         samples = model._samples(case.arrays["x"], case.arrays["mask"])
         stack = samples.lowered.stack(model._objective(samples).loss)
         yield training_plan(stack, 4 * stack.steps, "rmsprop")
+    yield tabular(16).plan("adam")
     potts = Boltzmann(Units("softmax", 9, 3), Units("rectified", 5))
     yield gibbs.training_plan(potts, 16, gibbs.Recipe(1, 4, 3, True, True))
     counts = Boltzmann(Units("poisson", 9), Units("spin", 5))

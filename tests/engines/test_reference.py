@@ -9,7 +9,7 @@ from densekit._math.activations import ACTIVATIONS
 from densekit._math.losses import LOSSES
 from densekit._math.optimizers import Moments
 from densekit._plan.inputs import Settings
-from tests.engines.problems import Problem
+from tests.engines.problems import Problem, tabular
 
 
 @pytest.mark.parametrize(("activation", "loss"), list(product(ACTIVATIONS, LOSSES)))
@@ -17,6 +17,14 @@ from tests.engines.problems import Problem
 def test_gradients_match_finite_differences(activation, loss, dropout):
     settings = Settings(label_smoothing=0.1, dropout=dropout)
     problem = Problem((3, 5, 4, 3), 4, 7, activation, loss, settings=settings, weighted=True)
+    assert_gradient_is_the_slope(problem)
+
+
+def test_a_table_s_gradient_matches_finite_differences():
+    assert_gradient_is_the_slope(tabular(5, (32, 32, 32)))
+
+
+def assert_gradient_is_the_slope(problem):
     problem.parameters = start = problem.parameters.astype(np.float64)
     _, gradient = problem.gradient(problem.reference())
 

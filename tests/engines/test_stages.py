@@ -8,7 +8,8 @@ import pytest
 
 from densekit import nn
 from densekit._engines import select
-from tests.engines.problems import error
+from tests.engines.problems import error, tabular
+from tests.engines.test_conformance import assert_gradients_match
 from tests.models.sequential.cases import CASES, Case
 
 DROPPED = Case(
@@ -20,6 +21,11 @@ DROPPED = Case(
     nn.Huber(0.5),
     nn.SGD(0.1),
 )
+#: Its last dropout follows a stage that is not a product.
+NORMALISED = replace(
+    DROPPED, layers=lambda: [nn.Dense(5), nn.BatchNormalization(), nn.Dropout(0.3), nn.Dense(4)]
+)
+EXTRA = {"dropped": DROPPED, "normalised": NORMALISED}
 WIDE = replace(
     CASES["tagged"],
     shape=(35,),
@@ -52,9 +58,9 @@ def trained(case, batch, **choice):
     return loss, change, model.predict(case.arrays["x"], mask=case.arrays["mask"])
 
 
-@pytest.mark.parametrize("name", [*CASES, "dropped"])
+@pytest.mark.parametrize("name", [*CASES, *EXTRA])
 def test_training_and_prediction(candidate, on, name):
-    case = CASES.get(name, DROPPED)
+    case = (CASES | EXTRA)[name]
     for got, want in zip(trained(case, 6, **on), trained(case, 6, device="reference"), strict=True):
         assert error(np.array(got), np.array(want)) < 4 * candidate.tolerance
 
@@ -64,3 +70,14 @@ def test_a_tall_batch_of_wide_embeddings(candidate, on):
         pytest.skip("once is enough on the emulator, where it is slow")
     got, want = trained(WIDE, 31, **on), trained(WIDE, 31, device="reference")
     assert error(got[1], want[1]) < 4 * candidate.tolerance
+
+
+def test_a_table_of_columns(candidate):
+    problem = tabular(37 if candidate.kind == "emulated" else 300)
+    with candidate.open(problem) as engine:
+        state, losses = problem.train(engine)
+        predicted = problem.predict(engine)
+    want, want_losses = problem.train(problem.reference())
+    assert_gradients_match(problem, state.slots[0, 0], want.slots[0, 0], 3 * candidate.tolerance)
+    np.testing.assert_allclose(losses, want_losses, rtol=candidate.tolerance)
+    assert error(predicted, problem.predict(problem.reference())) < candidate.tolerance

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, final
 from densekit._math.tallies import tally
 from densekit._plan.backprop import prediction_plan
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
-from densekit._plan.network import Network
+from densekit._plan.network import Feedforward
 from densekit._plan.primitives import Plan
 from densekit._typing import Array
 
@@ -73,8 +73,8 @@ class Places(ABC):
         """The `tally` of those scores."""
 
     @property
-    def _network(self) -> Network:
-        assert isinstance(self.plan.network, Network)
+    def _network(self) -> Feedforward:
+        assert isinstance(self.plan.network, Feedforward)
         return self.plan.network
 
     def _scoring_plan(self, batch: int) -> Plan:
@@ -110,4 +110,4 @@ class OnePlace(Places):
 
     def tallies(self, asked: Mapping[int, Rows]) -> dict[int, Array]:
         y, weights = asked[0].targets()
-        return {0: tally(self._network.loss, y, self.scores(asked)[0], weights)}
+        return {0: tally(str(self._network.loss), y, self.scores(asked)[0], weights)}

@@ -128,8 +128,9 @@ def _backward(
     if isinstance(p, op.Forward):
         gradient = op.Gradient(p.layer, p.x, delta, stage.has_biases)
         return [op.Backward(p.layer, delta, *gate)] if gate else [], [gradient] * stage.trains
-    if stage.kind == "embedding":
-        gradient = op.Gradient(p.layers[0], p.x, delta, biases=False, looks_up=True)
+    if stage.kind in ("embedding", "table"):
+        table = stage if stage.kind == "table" else None
+        gradient = op.Gradient(p.layers[0], p.x, delta, biases=False, looks_up=True, table=table)
         return [], [gradient] * stage.trains
     scaled = replace(delta, name=f"scaled{i}") if stage.trains and stage.has_scales else None
     sums: list[tuple[Layer, Buffer]] = [(p.layers[0], scaled)] if scaled else []

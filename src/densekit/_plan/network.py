@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from densekit._math.formulas import Formula
@@ -64,7 +64,9 @@ class Architecture(ABC):
 
 
 #: The kinds of stage besides "dense", in the order of `Mixer` in `_native/cpu/mixing.h`.
-MIXERS = ("copy", "softmax", "layer_norm", "batch_norm", "embedding", "pool", "flatten")
+MIXERS = ("copy", "softmax", "layer_norm", "batch_norm", "embedding", "pool", "flatten", "table")
+#: A table's entries are vectors of this many numbers, and a column's are a multiple of that many.
+ENTRY_WIDTH, ENTRY_GRAIN = 4, 32
 
 
 class Penalty(NamedTuple):
@@ -79,7 +81,12 @@ NO_PENALTY = Penalty()
 
 @dataclass(frozen=True)
 class Stage:
-    """One step up a network: its `kind` of work, and then an activation, `width` wide."""
+    """One step up a network: its `kind` of work, and then an activation, `width` wide.
+
+    A "table" embeds its last columns, each among its own `sizes` entries. A value is a position:
+    a whole number picks an entry, and a fraction mixes two neighbours. The columns before those,
+    a multiple of `ENTRY_WIDTH`, pass through.
+    """
 
     kind: str
     width: int
@@ -93,13 +100,26 @@ class Stage:
     bias_penalty: Penalty = NO_PENALTY
     #: The rows of an embedding.
     entries: int = 0
+    sizes: tuple[int, ...] = ()
     epsilon: float = 0.0
     momentum: float = 0.0
     #: Whether training normalises by each batch, rather than by the running statistics.
     batch_statistics: bool = False
 
+    @property
+    def passed(self) -> int:
+        """The columns that a table leaves as they are."""
+        return self.width - ENTRY_WIDTH * len(self.sizes)
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        """The first entry of each of a table's columns, and then the number of all."""
+        return tuple(accumulate(self.sizes, initial=0))
+
     def shapes(self, fan_in: int) -> list[tuple[int, int]]:
         """Its layers' fans. A normalisation's are scales and shifts, then means and variances."""
+        if self.kind == "table":  # in rows that no engine needs to pad
+            return [(sum(self.sizes) * ENTRY_WIDTH // 16, 16)]
         vectors = {"layer_norm": 2, "batch_norm": 4}.get(self.kind, 0)
         rows = {"dense": fan_in, "embedding": self.entries}.get(self.kind)
         return [(rows, self.width)] if rows else [(0, self.width)] * vectors

@@ -121,7 +121,8 @@ class Unmix:
 class Gradient:
     """Adds x.T @ delta to the gradient of the weights, and delta's column sums to the `biases`'.
 
-    A layer with no weights has no x. If it `looks_up`, x has a row of the weights for each row.
+    A layer with no weights has no x. If it `looks_up`, x names rows of the weights or, for the
+    stage `table`, positions among its entries.
     """
 
     layer: Layer
@@ -129,6 +130,7 @@ class Gradient:
     delta: Buffer
     biases: bool = True
     looks_up: bool = False
+    table: Stage | None = None
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,9 @@ def lower(plan: op.Plan, rows: int, build: str, form: Form) -> Program:
         lowering.formulas,
         [0 if buffer == unread else buffer.width for buffer in plan.buffers],
         [buffer.group for buffer in plan.buffers],
+        next(
+            (p.stage.starts for p in plan.primitives if isinstance(p, op.Mix) and p.stage.sizes), ()
+        ),
     )
     return Program("Machine", arguments, any(made.route is Route.BLAS for made in program))
 
@@ -156,6 +159,7 @@ class _Lowering:
         made = self._product(Code.GRADIENT, p.layer, p.x or p.delta, out=p.delta, **rest)
         made.has_biases = p.biases
         made.route = Route.TABLE if p.looks_up else made.route
+        made.mixer = MIXERS.index("table") if p.table else 0
         if update:
             made.decays_biases = update.decays_biases
             made.weight_l1, made.weight_l2 = update.weight_penalty

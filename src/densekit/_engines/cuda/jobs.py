@@ -382,6 +382,9 @@ def _member(name: str, value: Any) -> list[str]:
             return [f"using {title} = dk::{struct_name(value)};"]
         case Config():
             return [f"static constexpr bool has_{name} = true;", *_struct(title, value)]
+        case tuple() if all(type(item) is int for item in value):
+            table = f"static const int at[] = {{{', '.join(map(str, value))}}};"
+            return [f"static DK_INLINE int {name}(int i) {{ {table} return at[i]; }}"]
         case list():
             names = [f"{title}{i}" for i in range(len(value))]
             items = [line for pair in zip(names, value, strict=True) for line in _struct(*pair)]

@@ -177,7 +177,7 @@ class Lanes(Places):
         return found
 
     def tallies(self, asked: Mapping[int, Rows]) -> dict[int, Array]:
-        loss, width = self._network.loss, self._network.widths[-1]
+        loss, width = str(self._network.loss), self._network.widths[-1]
         found: dict[int, Array] = {}
         (kernel,) = self.engine.device.kernels([(LANE_KERNELS, f"tally{struct_name(loss)}Loss", 0)])
         for spans, _, address in self._scored(asked):

@@ -1,4 +1,4 @@
-"""The jobs of `_native/cuda/mixing.cuh`, for the stages that are not products."""
+"""The jobs of `_native/cuda/mixing.cuh` and `tables.cuh`, for the stages that are not products."""
 
 from dataclasses import dataclass
 
@@ -6,6 +6,7 @@ from densekit._engines.cuda import epilogues, jobs
 from densekit._engines.cuda.layout import Arena
 from densekit._engines.cuda.tuning import GRAIN, THREADS, WARPS, ceil_div, padded
 from densekit._plan import primitives as op
+from densekit._plan.network import ENTRY_GRAIN, ENTRY_WIDTH
 
 
 @dataclass(kw_only=True)
@@ -50,7 +51,48 @@ class TableSums(jobs.Job):
     epilogue: jobs.Epilogue
 
 
-def mixing_job(p: op.Mix | op.Unmix, arena: Arena) -> MixQuads:
+@dataclass(kw_only=True)
+class EmbedColumns(jobs.Job):
+    """The result is m x n. `width` of its columns are real, of which `passed` are copied."""
+
+    code = "EmbedColumns"
+    m: int
+    n: int
+    width: int
+    passed: int
+    starts: tuple[int, ...]
+    x: jobs.View
+    parameters: int
+    epilogue: jobs.Epilogue
+
+
+@dataclass(kw_only=True)
+class EntrySums(TableSums):
+    code = "EntrySums"
+    passed: int
+    starts: tuple[int, ...]
+    #: For each block, the column whose entries it takes.
+    columns: tuple[int, ...]
+
+
+def _embed_columns(p: op.Mix, arena: Arena) -> EmbedColumns:
+    m, n = arena.height(p.out), padded(p.out.width)
+    return EmbedColumns(
+        blocks=ceil_div(m * n // 4, THREADS),
+        m=m,
+        n=n,
+        width=p.out.width,
+        passed=p.stage.passed,
+        starts=p.stage.starts,
+        x=arena.view(p.x),
+        parameters=arena.layer(p.layers[0]).offset,
+        epilogue=epilogues.activate(p, arena),
+    )
+
+
+def mixing_job(p: op.Mix | op.Unmix, arena: Arena) -> jobs.Job:
+    if isinstance(p, op.Mix) and p.stage.kind == "table":
+        return _embed_columns(p, arena)
     mix, back = (p.mix, p) if isinstance(p, op.Unmix) else (p, None)
     result = mix.x if back else mix.out
     m, n = arena.height(result), padded(result.width)
@@ -90,6 +132,19 @@ def mixing_job(p: op.Mix | op.Unmix, arena: Arena) -> MixQuads:
 
 def table_sums(p: op.Gradient, arena: Arena, epilogue: jobs.Epilogue) -> TableSums:
     assert p.x is not None
+    if p.table:
+        columns = [j for j, size in enumerate(p.table.sizes) for _ in range(size // ENTRY_GRAIN)]
+        return EntrySums(
+            blocks=len(columns),
+            shared_bytes=THREADS * ENTRY_WIDTH * arena.target.real_bytes,
+            m=arena.height(p.delta),
+            x=arena.view(p.x),
+            delta=arena.view(p.delta),
+            epilogue=epilogue,
+            passed=p.table.passed,
+            starts=p.table.starts,
+            columns=tuple(columns),
+        )
     table = arena.layer(p.layer)
     return TableSums(
         blocks=table.fan_in // WARPS * ceil_div(table.fan_out, 128),

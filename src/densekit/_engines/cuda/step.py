@@ -158,7 +158,7 @@ class StepBuilder:
         self._mark_early_reads()
         arena, primitives = self.arena, self.arena.plan.primitives
         rows, real, reserve = arena.rows, self.target.real_bytes, arena.reserve
-        drops = (p for p in primitives if isinstance(p, op.Gather | op.Forward))
+        drops = (p for p in primitives if isinstance(p, op.Gather | op.Forward | op.Mix))
         sites = max((p.site + 1 for p in drops if p.site is not None), default=0)
         step_bytes = rows * (4 + real) + penalty_parts * real
         steps = tuning.steps_per_graph(

@@ -5,12 +5,13 @@ from typing import final
 import numpy as np
 
 from densekit._engines.reference.machine import Machine
-from densekit._engines.reference.mixing import Mixing
+from densekit._engines.reference.mixing import Mixing, neighbours
 from densekit._math.activations import ACTIVATIONS
 from densekit._math.losses import LOSSES, loss_of
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._math.random import dropout_factors
 from densekit._plan import primitives as op
+from densekit._plan.network import ENTRY_WIDTH
 from densekit._typing import Array
 
 
@@ -79,7 +80,11 @@ class BackpropMachine(Machine):
 
     def _gradient(self, p: op.Gradient) -> None:
         delta, of_weights = self.values[p.delta], p.layer.weights(self.gradient)
-        if p.x and p.looks_up:
+        if p.x and p.table:
+            vectors = delta[:, p.table.passed :].reshape(len(delta), -1, ENTRY_WIDTH)
+            for at, share in neighbours(p.table, self.values[p.x]):
+                np.add.at(of_weights.reshape(-1, ENTRY_WIDTH), at, share * vectors)
+        elif p.x and p.looks_up:
             np.add.at(of_weights, self.values[p.x][:, 0].astype(np.intp), delta)
         elif p.x:
             of_weights += self.values[p.x].T @ delta

@@ -6,7 +6,17 @@ import numpy as np
 from scipy.special import softmax
 
 from densekit._plan import primitives as op
+from densekit._plan.network import ENTRY_WIDTH, Stage
 from densekit._typing import Array
+
+
+def neighbours(table: Stage, x: Array) -> list[tuple[Array, Array]]:
+    """The entries below and above each position, (rows, columns), and their shares."""
+    last = np.array(table.sizes, x.dtype) - 1
+    positions = np.fmin(np.fmax(x[:, table.passed :], 0), last)
+    below = np.minimum(np.floor(positions), last - 1)
+    at, share = below.astype(np.intp) + table.starts[:-1], (positions - below)[..., None]
+    return [(at, 1 - share), (at + 1, share)]
 
 
 @dataclass
@@ -47,6 +57,10 @@ class Mixing:
                 return softmax(x, axis=1)
             case "embedding":
                 return self.p.layers[0].weights(self.parameters)[x[:, 0].astype(np.intp)]
+            case "table":
+                entries = self.p.layers[0].weights(self.parameters).reshape(-1, ENTRY_WIDTH)
+                vectors = sum(entries[at] * share for at, share in neighbours(stage, x))
+                return np.hstack([x[:, : stage.passed], np.reshape(vectors, (len(x), -1))])
             case "pool":
                 return self._by_sample(x * self.present).sum(axis=1) / self._counts()
             case "flatten":

@@ -4,6 +4,7 @@
 #include "cpu/formulas.h"
 #include "cpu/mixing.h"
 #include "cpu/rows.h"
+#include "cpu/tables.h"
 #include "cpu/workshop.h"
 
 namespace dk {
@@ -47,10 +48,11 @@ struct Instruction {
 template <class T> class Machine : Workshop<T> {
 public:
   Machine(std::vector<Instruction> program, std::vector<Formula<T>> formulas,
-          const std::vector<int> &widths, const std::vector<int> &groups, int rows, int threads,
-          Gemm<T> gemm)
+          const std::vector<int> &widths, const std::vector<int> &groups, std::vector<int> starts,
+          int rows, int threads, Gemm<T> gemm)
       : Workshop<T>(threads, gemm), program(std::move(program)), formulas(std::move(formulas)),
-        widths(widths), indices(rows), row_losses(rows), part_penalties(threads) {
+        widths(widths), starts(std::move(starts)), indices(rows), row_losses(rows),
+        part_penalties(threads) {
     for (size_t i = 0; i < widths.size(); i++) {
       buffers.push_back(allocate(rows / groups[i], widths[i]));
       row_starts.push_back(this->starts_of(buffers.back(), rows / groups[i]));
@@ -84,6 +86,7 @@ private:
   const std::vector<Instruction> program;
   const std::vector<Formula<T>> formulas;
   const std::vector<int> widths;
+  const std::vector<int> starts; // of the columns of the plan's table, if it has one
   const std::vector<T> zeros = std::vector<T>(*std::max_element(widths.begin(), widths.end()));
   std::vector<int> indices;
   std::vector<double> row_losses, part_penalties;
@@ -109,6 +112,7 @@ private:
   Matrix<T> buffer(i64 index) const { return index < 0 ? Matrix<T>{} : buffers[index]; }
   Rows<T> operand(i64 index) const { return {row_starts[index].data()}; }
   Matrix<T> weights(const Instruction &op) const { return {parameters + op.offset, op.fan_out}; }
+  Table<T> table(i64 x) const { return {starts, widths[x] + 1 - int(starts.size())}; }
   static i64 biases(const Instruction &op) { return op.offset + op.fan_in * op.fan_out; }
   Dropout<T> dropout(int site) const {
     return Dropout<T>::make(task.dropout[site], task.settings.seed, task.steps_done + step, site);
@@ -183,7 +187,11 @@ private:
                            bool(op.batch_statistics),
                            bool(op.tracks)};
     const auto work = [&](Block block) {
-      if (forward) {
+      if (op.mixer == Mixer::table) {
+        for (int i = block.row; i < block.row + block.rows; i++)
+          table(op.x).forward(buffer(op.x).at(i), parameters + op.offset, buffer(op.out).at(i));
+        finish_forward(op, block, zeros.data());
+      } else if (forward) {
         mixing.forward(block, buffer(op.out));
         finish_forward(op, block, op.has_biases ? parameters + op.offset + width : zeros.data());
       } else {
@@ -296,9 +304,15 @@ private:
         });
       });
     } else if (op.route != Instruction::tiles) {
+      const int per_row = op.fan_out / entry_width;
       share_weights(0, op.fan_in, 32, [&](Block block, int part, auto &use) {
         each_piece(block.rows, piece_rows(op), [&](int first, int count) {
           const Block piece{block.row + first, block.column, count, block.columns};
+          if (op.mixer == Mixer::table) {
+            const Matrix<T> sums{own_pieces[part].data, op.fan_out};
+            table(op.in).gradient(x, rows, delta, piece.row * per_row, count * per_row, sums.data);
+            return use.apply(piece, sums.from(0, piece.column));
+          }
           if (op.route == Instruction::table)
             table_gradient(piece, x, rows, delta, own_pieces[part]);
           else

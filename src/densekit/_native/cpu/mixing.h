@@ -6,7 +6,7 @@
 namespace dk {
 
 // In the order of MIXERS in _plan/network.py.
-enum class Mixer : i64 { copy, softmax, layer_norm, batch_norm, embedding, pool, flatten };
+enum class Mixer : i64 { copy, softmax, layer_norm, batch_norm, embedding, pool, flatten, table };
 
 template <class T> struct Mixing {
   using P = Pack<T>;

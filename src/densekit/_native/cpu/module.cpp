@@ -53,16 +53,16 @@ template <class T> void define_machine(nb::module_ &module, const char *name) {
       .def(
           "__init__",
           [](Own *self, nb::bytes program, const std::vector<PackedFormula> &packed,
-             const std::vector<int> &widths, const std::vector<int> &groups, int rows, int threads,
-             nb::object gemm) {
+             const std::vector<int> &widths, const std::vector<int> &groups,
+             const std::vector<int> &starts, int rows, int threads, nb::object gemm) {
             std::vector<Formula<T>> formulas;
             for (const auto &[nodes, result, derivative, normalises] : packed)
               formulas.push_back({unpack<Node>(nodes), result, derivative, normalises});
-            new (self) Own(unpack<Instruction>(program), formulas, widths, groups, rows, threads,
-                           gemm_in<T>(gemm));
+            new (self) Own(unpack<Instruction>(program), formulas, widths, groups, starts, rows,
+                           threads, gemm_in<T>(gemm));
           },
           nb::arg("program"), nb::arg("formulas"), nb::arg("widths"), nb::arg("groups"),
-          nb::arg("rows"), nb::arg("threads"), nb::arg("gemm").none())
+          nb::arg("starts"), nb::arg("rows"), nb::arg("threads"), nb::arg("gemm").none())
       .def("run", [](Own &self, nb::bytes packed, int steps, uintptr_t parameters, uintptr_t slots,
                      i64 size) {
         const Task task = unpack<Task>(packed).at(0);

@@ -10,3 +10,4 @@
 #include "cuda/product.cuh"
 #include "cuda/resident.cuh"
 #include "cuda/steps.cuh"
+#include "cuda/tables.cuh"
