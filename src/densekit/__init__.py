@@ -7,6 +7,7 @@ if _TYPE_CHECKING:
     from densekit import nn, ops
     from densekit._engines.base import DeviceError
     from densekit._io.datasets import DataSplit, load_dataset
+    from densekit._io.tables.reading import read_table
     from densekit._models.dbn.stack import DBN
     from densekit._models.dbn.tuned import DBNClassifier, DBNRegressor
     from densekit._models.export.entry import to_onnx
@@ -19,6 +20,7 @@ if _TYPE_CHECKING:
     from densekit._models.recommender.estimator import RBMRecommender
     from densekit._models.search.searches import GridSearchCV, RandomizedSearchCV
     from densekit._models.search.validation import cross_val_score, cross_validate
+    from densekit._models.tabular.estimators import TabularClassifier, TabularRegressor
 
 __all__ = [
     "DBN",
@@ -34,12 +36,15 @@ __all__ = [
     "MLPRegressor",
     "RBMRecommender",
     "RandomizedSearchCV",
+    "TabularClassifier",
+    "TabularRegressor",
     "cross_val_score",
     "cross_validate",
     "load",
     "load_dataset",
     "nn",
     "ops",
+    "read_table",
     "save",
     "to_onnx",
 ]
@@ -60,10 +65,13 @@ _HOMES = {
     "MLPRegressor": "_models.mlp.regressor",
     "GridSearchCV": "_models.search.searches",
     "RandomizedSearchCV": "_models.search.searches",
+    "TabularClassifier": "_models.tabular.estimators",
+    "TabularRegressor": "_models.tabular.estimators",
     "cross_val_score": "_models.search.validation",
     "cross_validate": "_models.search.validation",
     "load": "_models.persistence",
     "load_dataset": "_io.datasets",
+    "read_table": "_io.tables.reading",
     "save": "_models.persistence",
     "to_onnx": "_models.export.entry",
 }

@@ -54,7 +54,7 @@ def test_a_round_trip_keeps_everything(tmp_path, model, y):
     np.testing.assert_array_equal(loaded.predict(frame), model.predict(frame), strict=True)
 
 
-@pytest.mark.parametrize("name", ["classifier-1", "regressor-1"])
+@pytest.mark.parametrize("name", ["classifier-1", "regressor-1", "ensemble-1"])
 def test_files_of_released_formats_open_and_train_on(name):
     want = json.loads((RELEASED / "expected.json").read_text())[name]
     model = dk.load(RELEASED / f"{name}.safetensors")
@@ -82,6 +82,14 @@ def test_a_released_sequential_opens_and_trains_on():
     np.testing.assert_allclose(model.predict(want["X"]), want["before"], rtol=1e-9)
     model.fit(np.array(want["X"]), want["y"], batch_size=2, verbose=0)
     np.testing.assert_allclose(model.predict(want["X"]), want["after"], rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["tabular-classifier-1", "tabular-regressor-1"])
+def test_released_tabular_models_open(name):
+    want = json.loads((RELEASED / "expected.json").read_text())[name]
+    model = dk.load(RELEASED / f"{name}.safetensors")
+    got = getattr(model, want["method"])(pd.DataFrame(want["X"]))
+    np.testing.assert_allclose(got, want["before"], rtol=1e-6)
 
 
 def test_a_pickle_names_only_public_classes(saved):

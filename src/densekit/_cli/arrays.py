@@ -11,7 +11,7 @@ from densekit._io.datasets import load_dataset, matching
 from densekit._io.report.content import Curves
 from densekit._models.mlp.classifier import MLPClassifier
 from densekit._models.mlp.regressor import MLPRegressor
-from densekit._models.tabular.fitting import _Chorus
+from densekit._training.chorus import Chorus
 from densekit._training.loop import Observer
 from densekit._typing import Array
 
@@ -28,7 +28,7 @@ _STEPS = 2000
 class ArrayProblem(Problem):
     def fit(self, observer: Observer) -> None:
         watched = _watched(self.test, self.y, self.classes)
-        chorus = _Chorus(observer, self.model.n_models)
+        chorus = Chorus(observer, self.model.n_models)
         self.model._train((self.X, self.y, None), (*watched, None), observer=chorus)
 
     def curves(self) -> list[Curves]:

@@ -19,12 +19,14 @@ from densekit._models.rbm.estimator import RBM
 from densekit._models.recommender.estimator import RBMRecommender
 from densekit._models.sequential import storing
 from densekit._models.sequential.model import Sequential
+from densekit._models.tabular.estimators import TabularClassifier, TabularRegressor
 
 _KINDS: dict[str, type[Model]] = {
     kind.__name__: kind
     for kind in (
         *(MLPClassifier, MLPRegressor, RBM, BernoulliRBM),
         *(DBN, DBNClassifier, DBNRegressor, RBMRecommender),
+        *(TabularClassifier, TabularRegressor),
     )
 }
 

@@ -71,6 +71,8 @@ class Patience:
     watches: str
     tolerance: float
     epochs: float
+    #: Whether, of equal scores, the one with the lower validation loss is the better.
+    breaks_ties: bool = False
 
     @property
     def keeps_best(self) -> bool:
@@ -80,6 +82,8 @@ class Patience:
         """The watched value, signed so that lower is better. Overflow is the worst there is."""
         if self.watches == "validation score":
             cost = -mark.validation_score
+            if self.breaks_ties:  # by less than a row in a billion
+                cost -= 1e-9 / (1 + mark.validation_loss)
         else:
             cost = mark.validation_loss if self.keeps_best else mark.loss
         return math.inf if math.isnan(cost) else cost

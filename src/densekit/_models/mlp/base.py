@@ -9,7 +9,7 @@ import numpy as np
 
 from densekit._models.base import Model
 from densekit._models.company import Company
-from densekit._models.mlp import arguments, ensemble
+from densekit._models.mlp import arguments, ensemble, reports
 from densekit._models.mlp.examples import Examples
 from densekit._models.mlp.fitting import Fitting, Given
 from densekit._models.mlp.predicting import Predicting
@@ -183,9 +183,7 @@ class BaseMLP(Predicting):
             f"parameters: {weights.flat.size:,} in {weights.flat.dtype}",
         ]
         if hasattr(self, "classes_"):
-            labels = self.classes_.tolist()
-            shown = ", ".join(map(repr, labels[:20])) + ", ..." * (len(labels) > 20)
-            lines.append(f"classes ({len(labels)}): {shown}")
+            lines.append(reports.describe_classes(self.classes_))
         if hasattr(self, "loss_"):
             lines.append(
                 f"trained on {self.engine_} for {self.n_iter_} epochs, "

@@ -42,6 +42,13 @@ class Printer(Observer):
         )
 
 
+def describe_classes(classes: Any) -> str:
+    labels = classes.tolist()
+    return f"classes ({len(labels)}): {', '.join(map(repr, labels[:20]))}" + ", ..." * (
+        len(labels) > 20
+    )
+
+
 def _remedy(model: "BaseMLP") -> str:
     scale = 'scale the data, for example with scaling="standard"'
     if model.solver == "lbfgs":

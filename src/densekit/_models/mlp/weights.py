@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from densekit._plan.network import Network
+from densekit._plan.network import Architecture, Network
 from densekit._typing import Array
 
 
@@ -18,7 +18,7 @@ def mlp_network(widths: tuple[int, ...], activation: str, loss: str) -> Network:
 
 
 def initial_parameters(
-    network: Network, activation: str, random: np.random.RandomState, dtype: np.dtype[Any]
+    network: Architecture, activation: str, random: np.random.RandomState, dtype: np.dtype[Any]
 ) -> Array:
     """Glorot's uniform initialisation, draw for draw as scikit-learn makes it."""
     flat = np.empty(network.size, dtype)

@@ -13,10 +13,11 @@ from densekit._models.mlp.classifier import MLPClassifier
 from densekit._models.mlp.regressor import MLPRegressor
 from densekit._models.rbm.bernoulli import BernoulliRBM
 from densekit._models.rbm.estimator import RBM
+from densekit._models.tabular.base import BaseTabular
 
 Setting = dict[str, Any]
 
-_BATCHED = (MLPClassifier, MLPRegressor, RBM, BernoulliRBM)
+_BATCHED = (MLPClassifier, MLPRegressor, RBM, BernoulliRBM, BaseTabular)
 _SCALARS = (type(None), str, int, float, np.number, np.bool_)
 
 

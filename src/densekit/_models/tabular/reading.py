@@ -1,0 +1,130 @@
+"""From what a user passes to a tabular estimator, to checked targets and the network's input."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from sklearn.utils.validation import column_or_1d
+
+from densekit._io.tables import values
+from densekit._models import inputs
+from densekit._models.tabular import columns, encoding
+from densekit._typing import Array
+
+if TYPE_CHECKING:
+    from densekit._models.tabular.base import BaseTabular
+
+
+def targets(model: "BaseTabular", y: Any, rows: int) -> Array:
+    if y is None:
+        name = type(model).__name__
+        raise ValueError(
+            f"This {name} estimator requires y to be passed, but the target y is None."
+        )
+    y = np.asarray(inputs.to_host(y, "y"))
+    if y.ndim not in (1, 2) or len(y) != rows:
+        raise ValueError(f"X has {rows:,} rows, but y has the shape {y.shape}.")
+    if (missing := pd.isna(y).reshape(rows, -1).any(axis=1)).any():
+        raise ValueError(
+            f"y is missing, or NaN, in {missing.sum():,} rows, the first of them row "
+            f"{missing.argmax()} (from 0). Leave those rows out."
+        )
+    if y.dtype == object:  # as pandas gives booleans and numbers that could have been missing
+        y = np.array(y.tolist()) if not isinstance(y.flat[0], str) else y
+    return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+
+
+def learn_features(model: "BaseTabular", X: Any) -> tuple[Any, Counter[str]]:
+    """Sets what the model knows of its columns, and encodes them."""
+    model.column_kinds_, model._parts_learnt = {}, []
+    model._sparse_columns = model._sparse_scales = None
+    if sparse.issparse(X):
+        if model.column_kinds:
+            raise ValueError("column_kinds does not apply to a sparse matrix.")
+        X = sparse.csr_array(inputs.check_host_matrix(X), dtype=np.float64)
+        used, places = np.unique(X.indices[X.data != 0], return_inverse=True)
+        if not len(used):
+            raise ValueError("No column is left to learn from: the sparse matrix is all zeros.")
+        largest = np.full(len(used), np.finfo(float).tiny)
+        np.maximum.at(largest, places, np.abs(X.data[X.data != 0]))
+        model._sparse_columns, model._sparse_scales = used, 1 / largest
+        model.n_features_in_, model.notes_ = X.shape[1], []
+        return features(model, X)
+    frame, named = columns.as_frame(X)
+    model.n_features_in_ = frame.shape[1]
+    if named:
+        model.feature_names_in_ = frame.columns.to_numpy(object)
+    model.column_kinds_ = kinds = _kinds(frame, model.column_kinds or {})
+    model.notes_, model._parts_learnt = columns.notes_on(kinds), encoding.learn(frame, kinds)
+    if not model._parts_learnt:
+        raise ValueError(
+            f"No column is left to learn from, in {len(frame):,} sample(s). "
+            f"{' '.join(model.notes_)} column_kinds can say what a column is."
+        )
+    return encoding.encode(frame, model._parts_learnt)
+
+
+def _kinds(frame: pd.DataFrame, given: dict[Any, str]) -> dict[str, str]:
+    if unknown := {kind for kind in given.values() if kind not in (*columns.USED, "ignore")}:
+        raise ValueError(
+            f'column_kinds takes "number", "category", "date" and "ignore", not {unknown.pop()!r}.'
+        )
+    names = columns.matched(
+        list(frame.columns), [str(name) for name in given], "column_kinds names"
+    )
+    told, kinds = dict(zip(names, given.values(), strict=True)), {}
+    for place, name in enumerate(frame.columns):
+        column = frame[name]
+        if name in told:
+            kinds[name] = told[name]
+        elif isinstance(column.dtype, pd.CategoricalDtype):
+            kinds[name] = "category" if column.nunique(dropna=False) > 1 else "constant"
+        else:
+            first = place == 0 and frame.shape[1] > 1
+            try:
+                kinds[name] = columns.kind_of(name, values.typed(column), first=first)
+            except TypeError as error:
+                raise TypeError(
+                    f"The column {name!r} holds what is neither a string, a number nor a date "
+                    f'({error}). Leave it out with column_kinds={{{name!r}: "ignore"}}.'
+                ) from error
+    return kinds
+
+
+def features(model: "BaseTabular", X: Any) -> tuple[Any, Counter[str]]:
+    """The input of a model that knows its columns, and the counts of unfamiliar cells."""
+    if model._sparse_scales is not None:
+        X = sparse.csr_array(inputs.check_host_matrix(X), dtype=np.float64)
+        _check_width(model, X.shape[1])
+        return _scaled(X, model._sparse_columns, model._sparse_scales), Counter()
+    frame, named = columns.as_frame(X.toarray() if sparse.issparse(X) else X)
+    if named and hasattr(model, "feature_names_in_"):
+        used = list(dict.fromkeys(part["column"] for part in model._parts_learnt))
+        found = columns.matched(list(frame.columns), used, "the model uses")
+        frame = frame[found].set_axis(used, axis=1)
+    else:
+        _check_width(model, frame.shape[1])
+        frame = frame.set_axis(list(model.column_kinds_), axis=1)
+    return encoding.encode(frame, model._parts_learnt)
+
+
+def _scaled(X: sparse.csr_array, used: Array, scales: Array) -> sparse.csr_array:
+    """Only the columns that are `used`, at a cost that does not grow with the others' number."""
+    places = np.searchsorted(used, X.indices).clip(max=len(used) - 1)
+    kept = used[places] == X.indices
+    with np.errstate(over="ignore"):
+        scaled = (X.data * scales[places])[kept].clip(-1e6, 1e6).astype(np.float32)
+    starts = np.append(0, kept.cumsum())[X.indptr]
+    return inputs.check_host_matrix(
+        sparse.csr_array((scaled, places[kept], starts), (X.shape[0], len(used)))
+    )
+
+
+def _check_width(model: "BaseTabular", width: int) -> None:
+    if width != model.n_features_in_:
+        raise ValueError(
+            f"X has {width} features, but {type(model).__name__} is expecting "
+            f"{model.n_features_in_} features as input."
+        )
