@@ -113,6 +113,8 @@ def test_a_truncated_or_damaged_file_is_named(read, make):
         (ARFF_HEAD + "1,big,x,?,True\n", "Line 9 of .* has text"),
         (ARFF_HEAD.replace("string", "relational"), "Line 5 of .* has a type other"),
         (ARFF_HEAD.replace("@data", ""), "ends there too soon"),
+        (ARFF_HEAD.replace(" count integer", ""), "Line 3 of .* is not ARFF"),
+        (zipped(CSV)[:-4] + b"\xff\x7f\0\0", "truncated or damaged"),
         (ARFF_HEAD, "no rows of data"),
     ],
     ids=lambda value: repr(value)[:30],

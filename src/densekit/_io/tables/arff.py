@@ -60,8 +60,10 @@ class _Reader:
         """In the spelling that liac-arff needs. It knows no dates, and cuts an integer's 2.5."""
         if line.lower().startswith("@relation"):
             return "@relation table"
-        if not (found := _ATTRIBUTE.fullmatch(line)):
+        if not line.lower().startswith("@attribute"):
             return line
+        if not (found := _ATTRIBUTE.fullmatch(line)):
+            raise liac.BadLayout
         name, declared = found.groups()
         word = re.split(r"\W", declared.lower())[0]
         self.kinds.append(_KINDS.get(word, "text"))

@@ -1,6 +1,7 @@
 """Takes a file out of its compression, which is known by its first bytes."""
 
 import bz2
+import errno
 import gzip
 import lzma
 import re
@@ -56,7 +57,8 @@ def _naming_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (*DAMAGE, lzma.LZMAError, OSError, RuntimeError) as error:
-        if getattr(error, "errno", None):  # the system's fault, such as a full disk
+        # A full disk is not the file's fault, but a seek to before its start is.
+        if getattr(error, "errno", None) not in (None, errno.EINVAL):
             raise
         raise ValueError(f"{path} is truncated or damaged ({error}).") from None
 
