@@ -12,6 +12,7 @@ from densekit._engines.places import Rows
 from densekit._engines.reference.engine import ReferenceEngine
 from densekit._math.losses import LOSSES
 from densekit._math.optimizers import Moments
+from densekit._models.tabular.fitting import with_lasso
 from densekit._plan import gibbs
 from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.inputs import Dataset, Order, Settings, State
@@ -19,7 +20,7 @@ from densekit._training.loop import Ending, Loop, Observer
 from densekit._training.rounds import run_loops
 from densekit._training.schedules import Schedule
 from densekit._training.stopping import History, Patience, Validation
-from tests.engines.problems import Problem, error
+from tests.engines.problems import Problem, error, tabular
 
 NEVER = Patience("training loss", 0, np.inf)
 
@@ -119,6 +120,20 @@ def test_validation_stops_each_on_its_own_and_answers_come_from_the_best(
             curves = getattr(got.history, name), getattr(want.history, name)
             np.testing.assert_allclose(*curves, rtol=1e-4, atol=1e-6)
         assert error(np.array(got.answers), np.array(want.answers)) < 1e-4
+
+
+def test_models_keep_their_own_tables(any_gpu):
+    problem = tabular(9, (32, 64, 32))
+    problem.network = with_lasso(problem.network, 1000)
+    problem.parameters = problem.parameters * np.float32([[1], [-1], [0.5]])
+    validation = Validation(Rows(problem.data, Order(problem.rows)), "softmax")
+    engine = CudaEngine(problem.network, "float32", any_gpu)
+    pairs = together_and_alone(engine, lambda m: differing(problem, m, 2, validation=validation), 3)
+    for got, want in pairs:
+        assert error(got.state.parameters, want.state.parameters) < 1e-4
+        for name in ("losses", "validation_losses"):
+            curves = getattr(got.history, name), getattr(want.history, name)
+            np.testing.assert_allclose(*curves, rtol=1e-4)
 
 
 def test_boltzmann_machines_keep_their_own_chains(any_gpu):
