@@ -176,3 +176,25 @@ def test_a_model_of_arrays_reads_a_table_of_numbers(run, frame):
     write(pd.DataFrame(X), "X.csv", header=False)
     run(f"train set.npz {QUICK} -o model")
     np.testing.assert_array_equal(chances(run, "X.csv"), chances(run, "set.npz"))
+
+
+def test_the_training_file_s_habits_settle_a_lone_row(run):
+    rows = ["1,250;03/04/2020", "2,500;25/04/2020", "0,75;01/01/2021", "3,1;07/03/2020"] * 50
+    lines = [f"{row};{i % 4 / 3:.2f}".replace(".", ",") for i, row in enumerate(rows)]
+    Path("all.csv").write_text("\n".join(["size;day;y", *lines]))
+    Path("lone.csv").write_text(f"size;day\n{rows[0]}\n")
+    run(f"train all.csv --target y --task regression {QUICK} -o habits")
+    among, lone = (cells(run(f"predict habits {name}.csv").out)[1] for name in ("all", "lone"))
+    assert float(lone[0]) == pytest.approx(float(among[0]))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_booleans_durations_and_zones_survive_a_file(run, suffix):
+    count = np.arange(200)
+    frame = pd.DataFrame({"flag": count % 2 == 0, "wait": pd.to_timedelta(count, "h")})
+    frame["at"] = pd.date_range("2020-01-01", periods=200, freq="17h", tz="Asia/Tokyo")
+    model = dk.TabularRegressor((8,), n_models=1, max_iter=3).fit(frame, count)
+    dk.save(model, "typed")
+    getattr(frame, f"to_{suffix}")(f"typed.{suffix}", index=False)
+    got = np.array(cells(run(f"predict typed typed.{suffix}").out)[1:], float).ravel()
+    np.testing.assert_allclose(got, model.predict(frame), 1e-5)

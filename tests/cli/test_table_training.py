@@ -133,7 +133,7 @@ def test_one_odd_cell_leaves_a_column_numeric(run, frame, cell, meaning):
 def test_rows_with_no_target_are_counted(run, frame):
     write(frame.assign(churn=frame.churn.mask(frame.id < 7)), "gaps.csv")
     said = run(f"train gaps.csv --target churn --test gaps.csv {QUICK} -o model --json")
-    assert said.err.count("Dropped 7 rows of gaps.csv with no target.") == 2
+    assert said.err.count("Dropped 7 rows of gaps.csv with no target") == 2
     assert json.loads(said.out)["rows"] == 393
     scored = run("evaluate model gaps.csv")
     assert ("Dropped 7 rows" in scored.err, "on 393 rows" in scored.out) == (True, True)

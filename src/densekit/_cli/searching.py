@@ -13,6 +13,7 @@ from sklearn.model_selection import KFold, ParameterSampler, StratifiedKFold
 
 from densekit._cli import training
 from densekit._cli.data import say
+from densekit._cli.flags import by_their_own_names
 from densekit._cli.problem import Outputs, Problem
 from densekit._cli.results import Search, Trial
 from densekit._io.tables.source import counted
@@ -91,6 +92,7 @@ def _scores(
         except ValueError:
             scores = np.array([np.nan])
         if np.isnan(scores).all():  # for the cause alone, with no summary of tracebacks
-            tuner.set_params(error_score="raise", verbose=0).fit(problem.X, problem.y)
+            with by_their_own_names():
+                tuner.set_params(error_score="raise", verbose=0).fit(problem.X, problem.y)
             raise ValueError("No trial could be scored.")
     return scores

@@ -1,5 +1,7 @@
 """What the tabular estimators make of a table's columns."""
 
+import datetime
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -38,6 +40,15 @@ def test_kinds_are_inferred_and_what_is_left_out_is_noted(model):
         ("seen", [None] * 50 + ["yes"] * 50, "category"),
         ("size", pd.Categorical(np.arange(100) % 3), "category"),
         ("wait", pd.to_timedelta(np.arange(100), "s"), "number"),
+        ("level", ["<0.1"] * 5 + [f"{x:.2f}" for x in np.arange(95) / 7], "number"),
+        ("zip", [f"{i % 30:05}" for i in range(100)], "category"),
+        ("month", pd.period_range("2000-01", periods=100, freq="M"), "date"),
+        ("clock", [datetime.time(i // 5, i % 60) for i in range(100)], "number"),
+        ("start", [f"{i // 5}:{i % 60:02}" for i in range(100)], "number"),
+        ("lag", pd.to_timedelta(np.arange(100) - 9, "h").astype(object), "number"),
+        ("until", ["9999-12-31", "1500-01-01", "2020-01-01", "2020-05-06"] * 25, "date"),
+        ("tags", [[i % 3] for i in range(100)], "category"),
+        ("raw", [bytes([200 + i % 5]) for i in range(100)], "category"),
         ("flag", pd.array([True, False, None, True] * 25), "number"),
     ],
 )
@@ -68,6 +79,53 @@ def test_text_gives_what_typed_columns_give(model):
     np.testing.assert_allclose(model.predict(text), model.predict(X), 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        (["1,250", "2,500", "0,75", "3,1"], 1.25),
+        (["03/04/2020", "25/04/2020", "01/01/2021", "07/03/2020"], pd.Timestamp("2020-04-03")),
+        (["03/04/2020", "04/25/2020", "01/01/2021", "07/03/2020"], pd.Timestamp("2020-03-04")),
+    ],
+)
+def test_a_lone_row_is_read_as_the_training_rows_were(text, first):
+    model = dk.TabularRegressor(**QUICK).fit(pd.DataFrame({"c": text * 100}), np.arange(400) % 4)
+    got, want = (model.predict(pd.DataFrame({"c": [cell]})) for cell in (text[0], first))
+    assert got == want
+
+
+def test_calendar_fields_are_taken_in_the_training_s_zone():
+    times = pd.Series(pd.date_range("2020-01-01", periods=400, freq="17h", tz="America/New_York"))
+    model = dk.TabularRegressor(**QUICK).fit(times.to_frame("at"), times.dt.hour)
+    want, local = model.predict(times.to_frame("at")), times.dt.tz_localize(None)
+    for same in (times.dt.tz_convert("UTC"), times.astype(str), local, local.astype(str)):
+        np.testing.assert_array_equal(model.predict(same.to_frame("at")), want)
+
+
+def test_numbers_as_names_are_names():
+    frame = pd.DataFrame({2: X.age, 1: X.income, 2020: X.town})
+    model = dk.TabularRegressor(**QUICK, column_kinds={1: "ignore"}).fit(frame, Y)
+    assert model.column_kinds_ == {"2": "number", "1": "ignore", "2020": "category"}
+    np.testing.assert_array_equal(model.predict(frame[[2020, 1, 1, 2]]), model.predict(frame))
+
+
+def test_an_array_s_first_column_may_count_up():
+    model = dk.TabularRegressor(**QUICK).fit(np.c_[np.arange(400), X.income], Y)
+    assert model.notes_ == []
+
+
+def test_a_declared_category_may_be_called_na():
+    frame = pd.DataFrame({"region": pd.Categorical(["NA", "EU", None, "AS"] * 100)})
+    model = dk.TabularClassifier(**QUICK | {"max_iter": 60}).fit(frame, np.arange(400) % 4)
+    assert model.predict(frame[:4].astype(object)).tolist() == [0, 1, 2, 3]
+
+
+def test_a_kind_that_gives_nothing_is_not_reported_as_used():
+    model = dk.TabularRegressor(**QUICK, column_kinds={"one": "number"}).fit(X.assign(one=1), Y)
+    assert model.column_kinds_["one"] == "constant"
+    with pytest.raises(ValueError, match="No cell of the column 'one' can be read as a number"):
+        model.fit(X.assign(one="a"), Y)
+
+
 def test_unfamiliar_cells_are_counted_in_one_warning(model):
     odd = X[:5].assign(town=["Rome", "Bern", "Oslo", None, "Rome"], age=["old", 1, 2, 3, 4])
     with pytest.warns(UserWarning, match="4 in all: 3 in 'town', 1 in 'age'") as caught:
@@ -96,6 +154,9 @@ def test_a_sparse_matrix_costs_only_the_columns_that_it_uses():
         (X, Y.where(Y.index != 3), "missing, or NaN, in 1 rows, the first of them row 3"),
         (X, Y[:9], r"400 rows, but y has the shape \(9,\)"),
         (X[["age", "age"]], Y, "two columns named 'age'"),
+        (X, X.joined, "y holds dates or durations"),
+        (X, pd.cut(Y, 3), "y holds Interval, but must be all text or all numbers"),
+        (X, np.array([1, "a"] * 200, object), "y holds int and str"),
         (X[:0], Y[:0], "empty"),
         (np.zeros((2, 100_001)), Y[:2], "100,001 columns, but the most is 100,000"),
         (sparse.csr_array((400, 3)), Y, "all zeros"),

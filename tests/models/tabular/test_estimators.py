@@ -57,7 +57,7 @@ def test_rows_of_no_weight_teach_nothing():
     weights = np.arange(len(X)) % 2
     first, second = (
         dk.TabularRegressor(**QUICK).fit(X, y, weights).predict(X)
-        for y in (Y, Y.where(weights > 0, Y[::-1].to_numpy()))
+        for y in (Y, Y.where(weights > 0, -1e200))
     )
     np.testing.assert_allclose(first, second, 1e-5)
 

@@ -36,6 +36,7 @@ class Layout:
     target_kind: str | None = None
     #: The flags that the training was read with, and that other files are unless told otherwise.
     dialect: Dialect = field(default_factory=dict)
+    habits: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: Any, path: Path) -> "Layout":
@@ -53,7 +54,7 @@ class Layout:
 
     def notes(self) -> dict[str, Any]:
         """What `of` needs, beyond what the model knows."""
-        kept = ("has_header", "target_place", "target_kind", "dialect")
+        kept = ("has_header", "target_place", "target_kind", "dialect", "habits")
         return {"target": self.target, "table": {name: getattr(self, name) for name in kept}}
 
     def pieces(
@@ -87,7 +88,8 @@ class Layout:
             return
         if inherited := {name: flag for name, flag in self.dialect.items() if name not in dialect}:
             say(f"Reading {source} with {dialect_text(inherited)}, as in training.")
-        path, options, guess = Path(source), Options(**inherited | dialect), self._likely_kinds()
+        path, guess = Path(source), self._likely_kinds()
+        options = Options(**inherited | dialect, habits=self.habits)
         tables, sure = stream(path, options, guess), True
         try:
             first = next(tables)

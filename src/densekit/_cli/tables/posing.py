@@ -129,12 +129,12 @@ def _layout(
             first = place == 0 and len(names) > 1
             kind = told.get(name) or columns.kind_of(name, X[name], first=first)
             if kind in columns.USED:
-                kinds[name] = columns.USED[kind]
+                kinds[name] = "text" if columns.is_spelt(X[name]) else columns.USED[kind]
     dialect = {k: v for k, v in sources.dialect.items() if k in ("header", "decimal", "day_first")}
     # In a few rows of nothing but words, the first would be taken for names.
     if not table.has_header and all(dtype.kind == "O" for dtype in X.dtypes):
         dialect["header"] = False
-    layout = Layout(names, kinds, table.has_header, dialect=dialect)
+    layout = Layout(names, kinds, table.has_header, dialect=dialect, habits=table.habits)
     if sparse.issparse(X):
         layout = replace(layout, sparse_width=X.shape[1])
     if sources.labels is not None:

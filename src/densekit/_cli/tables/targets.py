@@ -52,7 +52,9 @@ def present(column: pd.Series) -> tuple[Array, Array]:
 
 
 def dropped(rows: int, source: str) -> list[str]:
-    return [f"Dropped {counted(rows, 'row')} of {source} with no target."] if rows else []
+    return [
+        f"Dropped {counted(rows, 'row')} of {source} with no target (empty, NA or the like)."
+    ] * bool(rows)
 
 
 def settled(y: Array, name: str, task: str) -> tuple[Array, Array | None, str]:

@@ -30,10 +30,19 @@ def spell(value: Any) -> str:
     if isinstance(value, str):
         return value.strip()
     if isinstance(value, bytes):
-        return value.decode(errors="replace").strip()
+        return value.decode(errors="backslashreplace").strip()
     if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 2**63:
         return str(int(value))
     return "" if value is None else str(value)
+
+
+def factorized(column: pd.Series | Array) -> tuple[Array, Array]:
+    """Each row's place among the distinct values, or -1; and those values."""
+    try:
+        codes, distinct = pd.factorize(column)
+    except TypeError:  # lists or dictionaries
+        codes, distinct = pd.factorize(pd.Series(column).map(str, na_action="ignore"))
+    return codes, np.asarray(distinct, dtype=object)
 
 
 class Cells:
@@ -44,11 +53,7 @@ class Cells:
     """
 
     def __init__(self, column: pd.Series | Array) -> None:
-        try:
-            codes, distinct = pd.factorize(column)
-        except TypeError:  # lists or dictionaries
-            codes, distinct = pd.factorize(pd.Series(column).map(str, na_action="ignore"))
-        distinct = np.asarray(distinct, dtype=object)
+        codes, distinct = factorized(column)
         self._all_text = pd.api.types.infer_dtype(distinct) == "string"
         text = np.fromiter(map(str.strip if self._all_text else spell, distinct), object)
         if not all(map(str.isascii, text)):  # an accent may be stored apart from its letter

@@ -101,7 +101,8 @@ def read(path: Path, options: Options, kinds: Mapping[str, str] | None = None) -
                     frames[place] = survey.convert(piece, survey.examine(piece), choices)
     frame = survey.finish(pd.concat(frames, ignore_index=True), choices)
     notes += survey.notes(choices)
-    return Table(frame, notes, survey.description(choices), source.has_header)
+    description, habits = survey.description(choices), survey.habits(choices)
+    return Table(frame, notes, description, source.has_header, habits=habits)
 
 
 def stream(path: Path, options: Options, kinds: Mapping[str, str] | None = None) -> Iterator[Table]:

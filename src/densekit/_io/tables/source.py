@@ -28,6 +28,8 @@ class Options:
     day_first: bool | None = None
     sheet: str | int | None = None
     format: str | None = None
+    #: The `habits` of an earlier file, which settle whatever this one leaves in doubt.
+    habits: Mapping[str, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         spelled = {
@@ -64,6 +66,7 @@ class Table:
 
     `notes` say what was found and skipped. `target` is the file's own target column. A LIBSVM file
     too wide for a frame has only its labels there, and index `j` in column `j` of `matrix`.
+    `habits` has the `Choice.way` in which it writes a "number" and a "date", if it shows one.
     """
 
     frame: "pd.DataFrame"
@@ -72,6 +75,7 @@ class Table:
     has_header: bool = True
     target: str | None = None
     matrix: "csr_array | None" = None
+    habits: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass

@@ -137,9 +137,13 @@ class Survey:
                 )
         return notes
 
-    def description(self, choices: Mapping[str, Choice]) -> str:
+    def habits(self, choices: Mapping[str, Choice]) -> dict[str, int]:
         kinds = {name: choice.kind for name, choice in choices.items()}
-        ways = {Choice(kind, winner(self._pooled(kinds, kind))) for kind in _DOUBTS}
+        ways = {kind: winner(self._pooled(kinds, kind)) for kind in _DOUBTS}
+        return {kind: way for kind, way in ways.items() if way is not None}
+
+    def description(self, choices: Mapping[str, Choice]) -> str:
+        ways = {Choice(*habit) for habit in self.habits(choices).items()}
         ways |= {
             choice
             for name, choice in choices.items()
@@ -189,9 +193,11 @@ class Survey:
             return int(not self._options.day_first)
         if any(votes.only):
             return winner(votes.only)
-        if kind == "date":
-            return 0 if usual_order(votes.ambiguous) == 0 else winner(pooled)
-        return winner(pooled) if any(pooled) else 0 if self._source.decimal else None
+        if kind == "date" and usual_order(votes.ambiguous) == 0:
+            return 0
+        if any(pooled):
+            return winner(pooled)
+        return 0 if kind == "number" and self._source.decimal else self._options.habits.get(kind)
 
 
 def _way_name(choice: Choice) -> str:

@@ -200,7 +200,11 @@ class BaseTabular(Model):
 
     def _reading_kinds(self) -> dict[str, str]:
         """How a file's columns should be typed for it. What it leaves out need not make sense."""
-        return {name: columns.USED.get(kind, "text") for name, kind in self.column_kinds_.items()}
+        spelt = {part["column"] for part in self._parts_learnt if part.get("spelt")}
+        return {
+            name: "text" if name in spelt else columns.USED.get(kind, "text")
+            for name, kind in self.column_kinds_.items()
+        }
 
     def _check_consistent(self) -> None:
         if self._parameters.shape[1:] != (self._network().size,) or not len(self._parameters):

@@ -24,6 +24,8 @@ _LEFT_OUT = {
 }
 #: With fewer rows than this, that values differ says nothing.
 _ENOUGH_ROWS = 20
+#: Text with no more values than this is a category, whatever they look like.
+_FEW_VALUES = 10
 
 
 class Unfamiliar(UserWarning):
@@ -43,10 +45,10 @@ class Unfamiliar(UserWarning):
 
 
 def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
-    """A frame whose columns are named by distinct text, and whether X gave those names."""
+    """A frame whose columns are named by text, and whether X gave names other than their places."""
     if not isinstance(X, pd.DataFrame) and hasattr(X, "columns") and hasattr(X, "to_pandas"):
         X = X.to_pandas()
-    named = isinstance(X, pd.DataFrame) and any(isinstance(name, str) for name in X.columns)
+    named = isinstance(X, pd.DataFrame) and list(X.columns) != list(range(X.shape[1]))
     if not isinstance(X, pd.DataFrame):
         X = inputs.to_host(X, "X")
         mixed = isinstance(X, list | tuple)  # which NumPy would turn wholly to text
@@ -57,9 +59,18 @@ def as_frame(X: Any) -> tuple[pd.DataFrame, bool]:
     if X.shape[1] > MOST_COLUMNS:
         raise ValueError(f"X has {X.shape[1]:,} columns, but the most is {MOST_COLUMNS:,}.")
     names = pd.Index([str(name) for name in (X.columns if named else range(X.shape[1]))])
-    if names.has_duplicates:
-        raise ValueError(f"X has two columns named {names[names.duplicated()][0]!r}.")
     return X.set_axis(names, axis=1), named
+
+
+def distinct(frame: pd.DataFrame) -> pd.DataFrame:
+    if (names := frame.columns).has_duplicates:
+        raise ValueError(f"X has two columns named {names[names.duplicated()][0]!r}.")
+    return frame
+
+
+def is_spelt(column: pd.Series) -> bool:
+    """Whether a file would hold it as something other than plain numbers or dates."""
+    return column.dtype.kind not in "iufM" or values.zone_of(column) is not None
 
 
 def matched(given: Sequence[str], wanted: Sequence[str], who: str) -> list[str]:
@@ -89,27 +100,36 @@ def _names_an_identifier(name: str) -> bool:
 def kind_of(name: str, column: pd.Series, *, first: bool) -> str:
     """`column` has been `typed`. Only a table's `first` is an identifier just for counting up."""
     present = column.dropna()
-    distinct, rows = present.nunique(), len(present)
-    if distinct + (rows < len(column)) < 2:
+    count, rows = present.nunique(), len(present)
+    if count + (rows < len(column)) < 2:
         return "constant"
-    if column.dtype.kind == "M":
+    if column.dtype.kind == "M" or isinstance(column.dtype, pd.PeriodDtype):
         return "date"
-    varied = rows >= _ENOUGH_ROWS and distinct > rows / 2
+    varied = rows >= _ENOUGH_ROWS and count > rows / 2
     if column.dtype.kind in "biufm":
         numbers = values.as_numbers(present)[0]
         whole = column.dtype.kind != "m" and (numbers == np.round(numbers)).all()
         if whole and _names_an_identifier(name):
             return "identifier" if varied else "category"
-        counts = whole and first and varied and distinct == rows and numbers.min() in range(10)
+        counts = whole and first and varied and count == rows and numbers.min() in range(10)
         dense = counts and np.ptp(numbers) < 1.5 * rows and present.is_monotonic_increasing
         return "identifier" if dense else "number"
+    if count > _FEW_VALUES and _are_amounts(present.iloc[:2000]):
+        return "number"
     if varied and present.iloc[:2000].astype(str).str.count(r"\s+").mean() >= 2:
         return "text"
     return (
         "identifier"
-        if varied and (distinct > 0.9 * rows or _names_an_identifier(name))
+        if varied and (count > 0.9 * rows or _names_an_identifier(name))
         else "category"
     )
+
+
+def _are_amounts(text: pd.Series) -> bool:
+    """Times, or measurements with a few such as "<0.1". Whole numbers kept as text are codes."""
+    numbers, strays = values.as_numbers(text)
+    whole = text.astype(str).str.fullmatch(r"\d+").sum()
+    return bool(strays <= 0.2 * len(text) and whole < 0.9 * np.isfinite(numbers).sum())
 
 
 def notes_on(kinds: dict[str, str]) -> list[str]:

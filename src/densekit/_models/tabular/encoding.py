@@ -5,13 +5,15 @@ text, which a model file holds as it is. docs/files.md gives the keys.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from densekit._io.tables import values
+from densekit._io.tables.cells import factorized, spell
+from densekit._models.tabular.columns import is_spelt
 from densekit._plan.network import ENTRY_GRAIN, ENTRY_WIDTH
 from densekit._typing import Array
 
@@ -26,7 +28,7 @@ _FEW, _RARE, _MOST_CATEGORIES = 30, 4, 50_000
 _UNKNOWN, _MISSING, _FIRST = range(3)
 _LARGEST = 1e300
 _DATE_FIELDS: dict[str, Callable[[Any], Any]] = {
-    "time": lambda dates: (dates - pd.Timestamp(0)) / pd.Timedelta(days=1),
+    "time": lambda dates: (dates.to_numpy() - np.datetime64(0, "s")) / np.timedelta64(1, "D"),
     "day_of_year": lambda dates: dates.day_of_year,
     "day_of_month": lambda dates: dates.day,
     "weekday": lambda dates: dates.day_of_week,
@@ -34,24 +36,24 @@ _DATE_FIELDS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _fields(column: pd.Series, kind: str) -> tuple[dict[str, Array], int]:
+def _fields(column: pd.Series, part: Part) -> tuple[dict[str, Array], int]:
     """The numbers that a column gives, by name, and how many of its cells could not be read."""
-    if kind == "number":
-        numbers, unread = values.as_numbers(column)
+    if part["kind"] == "number":
+        numbers, unread = values.as_numbers(column, part["way"])
         return {"value": np.clip(numbers, -_LARGEST, _LARGEST)}, unread
-    times, unread = values.as_dates(column)
+    times, unread = values.as_dates(column, part["way"], part["zone"])
     dates = pd.DatetimeIndex(times)
     return {name: np.asarray(get(dates), float) for name, get in _DATE_FIELDS.items()}, unread
 
 
-def _keys(column: pd.Series) -> tuple[Array, list[str]]:
-    """Each row's place among the distinct values, or -1; and those as text, 1.0 being "1"."""
-    codes, distinct = pd.factorize(column)
-    plain = [
-        int(v) if isinstance(v, float | np.floating) and float(v).is_integer() else v
-        for v in distinct
-    ]
-    text = values.as_text(pd.Series([str(value) for value in plain], dtype=object))
+def _keys(column: pd.Series, kept: Container[str]) -> tuple[Array, list[str]]:
+    """Each row's place among the distinct values, or -1; and those as text.
+
+    A spelling of a missing value, such as NA, is a value if it is among those `kept`.
+    """
+    codes, distinct = factorized(column)
+    spelt = pd.Series(list(map(spell, distinct)), dtype=object)
+    text = values.as_text(spelt).astype(object).mask(spelt.map(kept.__contains__), spelt)
     places, keys = pd.factorize(text)
     return np.append(places, -1)[codes], list(keys)
 
@@ -65,10 +67,18 @@ def learn(frame: pd.DataFrame, kinds: dict[str, str]) -> list[Part]:
         if kind == "category":
             parts.append({"column": name, "kind": kind} | _learn_categories(frame[name]))
         elif kind in ("number", "date"):
-            for field, x in _fields(frame[name], kind)[0].items():
-                if part := _learn_number(x, knots):
-                    parts.append({"column": name, "kind": kind, "field": field} | part)
+            parts += _learn_fields(frame[name], kind, knots)
     return parts
+
+
+def _learn_fields(column: pd.Series, kind: str, knots: list[int]) -> list[Part]:
+    form = {"column": column.name, "kind": kind, "spelt": is_spelt(column)}
+    form |= {"way": values.way_of(column, kind), "zone": values.zone_of(column)}
+    fields, unread = _fields(column, form)
+    if unread and all(np.isnan(x).all() for x in fields.values()):
+        raise ValueError(f"No cell of the column {column.name!r} can be read as a {kind}.")
+    learnt = {field: _learn_number(x, knots) for field, x in fields.items()}
+    return [form | {"field": field} | part for field, part in learnt.items() if part]
 
 
 def _learn_number(x: Array, counts: list[int]) -> Part | None:
@@ -94,7 +104,8 @@ def _learn_number(x: Array, counts: list[int]) -> Part | None:
 
 
 def _learn_categories(column: pd.Series) -> Part:
-    codes, keys = _keys(column)
+    declared = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else ()
+    codes, keys = _keys(column, set(map(spell, declared)) - {""})
     counts = np.bincount(codes + 1, minlength=len(keys) + 1)[1:]
     order = sorted(range(len(keys)), key=lambda i: (-counts[i], keys[i]))
     own = len(keys) if len(keys) <= _FEW else min(int((counts >= _RARE).sum()), _MOST_CATEGORIES)
@@ -143,7 +154,7 @@ def encode(frame: pd.DataFrame, parts: list[Part]) -> tuple[Array, Counter[str]]
                 next(positions)[:] = entries
             continue
         if name != last:
-            (fields, unfamiliar[name]), last = _fields(frame[name], part["kind"]), name
+            (fields, unfamiliar[name]), last = _fields(frame[name], part), name
         x = fields[part["field"]]
         missing = np.isnan(x)
         with np.errstate(over="ignore"):
@@ -158,8 +169,8 @@ def encode(frame: pd.DataFrame, parts: list[Part]) -> tuple[Array, Counter[str]]
 
 
 def _category_positions(column: pd.Series, part: Part) -> tuple[Array, int]:
-    codes, keys = _keys(column)
-    known = pd.Index(part["values"])
+    known = pd.Index(part["values"], dtype=object)
+    codes, keys = _keys(column, known)
     places = known.get_indexer(pd.Index(keys, dtype=object))
     if (places < 0).any():
         # A reader may have made numbers of codes such as "007", or booleans of "true".

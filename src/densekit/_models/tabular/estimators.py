@@ -100,7 +100,11 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         return tags
 
     def _learn_targets(self, y: Array, weights: Array | None) -> Array:
+        if y.dtype.kind in "mM":
+            raise ValueError("y holds dates or durations. Convert it to numbers, such as days.")
         y = check_array(y.reshape(len(y), -1), dtype=np.float64, input_name="y")
+        if weights is not None:  # so that a row with no weight sets neither the unit nor the range
+            y = np.where(weights[:, None] > 0, y, y[weights.argmax()])
         unit = np.maximum(np.abs(y).max(axis=0), 1e-300)  # so that no square overflows
         mean = np.average(y / unit, 0, weights)
         scale = np.sqrt(np.average(np.square(y / unit - mean), 0, weights))

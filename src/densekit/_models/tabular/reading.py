@@ -32,7 +32,15 @@ def targets(model: "BaseTabular", y: Any, rows: int) -> Array:
             f"{missing.argmax()} (from 0). Leave those rows out."
         )
     if y.dtype == object:  # as pandas gives booleans and numbers that could have been missing
-        y = np.array(y.tolist()) if not isinstance(y.flat[0], str) else y
+        held = pd.api.types.infer_dtype(y.ravel())
+        if held in ("boolean", "integer", "floating", "mixed-integer-float"):
+            y = np.array(y.tolist())
+        elif held not in ("string", "decimal"):
+            kinds = " and ".join(sorted({type(value).__name__ for value in y.flat}))
+            raise ValueError(
+                f"Unknown label type: y holds {kinds}, but must be all text or all numbers. "
+                "For classes, y.astype(str) will do."
+            )
     return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
 
 
@@ -53,11 +61,17 @@ def learn_features(model: "BaseTabular", X: Any) -> tuple[Any, Counter[str]]:
         model.n_features_in_, model.notes_ = X.shape[1], []
         return features(model, X)
     frame, named = columns.as_frame(X)
-    model.n_features_in_ = frame.shape[1]
+    model.n_features_in_ = columns.distinct(frame).shape[1]
     if named:
         model.feature_names_in_ = frame.columns.to_numpy(object)
-    model.column_kinds_ = kinds = _kinds(frame, model.column_kinds or {})
-    model.notes_, model._parts_learnt = columns.notes_on(kinds), encoding.learn(frame, kinds)
+    kinds = _kinds(frame, model.column_kinds or {}, named)
+    model._parts_learnt = encoding.learn(frame, kinds)
+    idle = kinds.keys() - {part["column"] for part in model._parts_learnt}
+    model.column_kinds_ = {
+        name: "constant" if name in idle and kind in columns.USED else kind
+        for name, kind in kinds.items()
+    }
+    model.notes_ = columns.notes_on(model.column_kinds_)
     if not model._parts_learnt:
         raise ValueError(
             f"No column is left to learn from, in {len(frame):,} sample(s). "
@@ -66,7 +80,7 @@ def learn_features(model: "BaseTabular", X: Any) -> tuple[Any, Counter[str]]:
     return encoding.encode(frame, model._parts_learnt)
 
 
-def _kinds(frame: pd.DataFrame, given: dict[Any, str]) -> dict[str, str]:
+def _kinds(frame: pd.DataFrame, given: dict[Any, str], named: bool) -> dict[str, str]:
     if unknown := {kind for kind in given.values() if kind not in (*columns.USED, "ignore")}:
         raise ValueError(
             f'column_kinds takes "number", "category", "date" and "ignore", not {unknown.pop()!r}.'
@@ -82,14 +96,8 @@ def _kinds(frame: pd.DataFrame, given: dict[Any, str]) -> dict[str, str]:
         elif isinstance(column.dtype, pd.CategoricalDtype):
             kinds[name] = "category" if column.nunique(dropna=False) > 1 else "constant"
         else:
-            first = place == 0 and frame.shape[1] > 1
-            try:
-                kinds[name] = columns.kind_of(name, values.typed(column), first=first)
-            except TypeError as error:
-                raise TypeError(
-                    f"The column {name!r} holds what is neither a string, a number nor a date "
-                    f'({error}). Leave it out with column_kinds={{{name!r}: "ignore"}}.'
-                ) from error
+            first = named and place == 0 and frame.shape[1] > 1
+            kinds[name] = columns.kind_of(name, values.typed(column), first=first)
     return kinds
 
 
@@ -103,7 +111,7 @@ def features(model: "BaseTabular", X: Any) -> tuple[Any, Counter[str]]:
     if named and hasattr(model, "feature_names_in_"):
         used = list(dict.fromkeys(part["column"] for part in model._parts_learnt))
         found = columns.matched(list(frame.columns), used, "the model uses")
-        frame = frame[found].set_axis(used, axis=1)
+        frame = columns.distinct(frame[found]).set_axis(used, axis=1)
     else:
         _check_width(model, frame.shape[1])
         frame = frame.set_axis(list(model.column_kinds_), axis=1)
