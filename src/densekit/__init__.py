@@ -21,11 +21,13 @@ if _TYPE_CHECKING:
     from densekit._models.search.searches import GridSearchCV, RandomizedSearchCV
     from densekit._models.search.validation import cross_val_score, cross_validate
     from densekit._models.tabular.estimators import TabularClassifier, TabularRegressor
+    from densekit._training.checkpoints import Checkpoint
 
 __all__ = [
     "DBN",
     "RBM",
     "BernoulliRBM",
+    "Checkpoint",
     "DBNClassifier",
     "DBNRegressor",
     "DataSplit",
@@ -67,6 +69,7 @@ _HOMES = {
     "RandomizedSearchCV": "_models.search.searches",
     "TabularClassifier": "_models.tabular.estimators",
     "TabularRegressor": "_models.tabular.estimators",
+    "Checkpoint": "_training.checkpoints",
     "cross_val_score": "_models.search.validation",
     "cross_validate": "_models.search.validation",
     "load": "_models.persistence",

@@ -54,22 +54,55 @@ _DIALECT_FLAGS = {
 }
 
 
-def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the flags that say how a table is written, in place of its `dialect`."""
+_CHECKPOINT_FLAGS = {
+    "checkpoint": Annotated[Path | None, option("Where to keep the work so far.", metavar="FILE")],
+    "resume": Annotated[
+        bool | None, option("Go on from the checkpoint, if it exists.", "--resume")
+    ],
+    "checkpoint_seconds": Annotated[
+        float | None, option("The time between checkpoints. By default 60.", min=0, metavar="S")
+    ],
+    "checkpoint_epochs": Annotated[
+        int | None, option("The epochs between checkpoints.", min=1, metavar="N")
+    ],
+}
+Command = Callable[..., None]
+
+
+def _with_flags(
+    command: Command, flags: dict[str, Any], call: Callable[[dict[str, Any], dict[str, Any]], None]
+) -> Command:
+    """A command with more flags. `call` takes those of them that were given, and all the others."""
 
     @functools.wraps(command)
-    def with_flags(**given: Any) -> None:
-        flags = {name: given.pop(name) for name in _DIALECT_FLAGS}
-        command(**given, dialect={name: flag for name, flag in flags.items() if flag is not None})
+    def wider(**given: Any) -> None:
+        call({name: flag for name in flags if (flag := given.pop(name)) is not None}, given)
 
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "dialect"]
     added = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-        for name, kind in _DIALECT_FLAGS.items()
+        for name, kind in flags.items()
     ]
-    vars(with_flags)["__signature__"] = inspect.Signature([*own, *added])
-    with_flags.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
-    return with_flags
+    vars(wider)["__signature__"] = inspect.Signature([*own, *added])
+    wider.__annotations__ = {p.name: p.annotation for p in (*own, *added)}
+    return wider
+
+
+def reads_tables(command: Command) -> Command:
+    """Gives a command the flags that say how a table is written, in place of its `dialect`."""
+    return _with_flags(command, _DIALECT_FLAGS, lambda flags, rest: command(**rest, dialect=flags))
+
+
+def trains(command: Command) -> Command:
+    """Gives a command the flags for checkpoints, and runs it under them."""
+
+    def call(flags: dict[str, Any], rest: dict[str, Any]) -> None:
+        from densekit._cli.resuming import keeping
+
+        with keeping(flags, list(rest.values())):
+            command(**rest)
+
+    return _with_flags(command, _CHECKPOINT_FLAGS, call)
 
 
 def dialect_text(dialect: Dialect) -> str:

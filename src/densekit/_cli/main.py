@@ -24,6 +24,7 @@ from densekit._cli.flags import (
     Target,
     option,
     reads_tables,
+    trains,
 )
 from densekit._cli.rbm import commands as rbm
 
@@ -90,6 +91,7 @@ def _root(version: Annotated[bool, option("Print the version.", "--version")] = 
 
 
 @app.command()
+@trains
 @reads_tables
 def train(
     data: Data,
@@ -147,6 +149,7 @@ def train(
 
 
 @app.command()
+@trains
 @reads_tables
 def search(
     data: Data,

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from densekit._cli.data import say
 from densekit._models.base import Interrupted
 from densekit._training.loop import Observer
 
@@ -38,6 +37,9 @@ class ProgressBar(Observer):
         self._task = self._bar.add_task(f"epoch 0/{epochs}", total=epochs * rows, figures="")
         self._bar.start()
 
+    def resumed(self, epochs: int, rows: int) -> None:
+        self._bar.update(self._task, description=f"epoch {epochs}/{self._epochs}", advance=rows)
+
     def advanced(self, rows: int) -> None:
         self._rows += rows
         self._bar.advance(self._task, rows)
@@ -64,8 +66,6 @@ def showing(bar: ProgressBar) -> Iterator[ProgressBar]:
             warnings.simplefilter("error", Interrupted)
             yield bar
     except Interrupted:
-        bar.stop()
-        say("Interrupted. Nothing was saved.")
-        raise SystemExit(130) from None
+        raise KeyboardInterrupt from None
     finally:
         bar.stop()

@@ -18,6 +18,7 @@ from densekit._cli.problem import Outputs, Problem
 from densekit._cli.results import Search, Trial
 from densekit._io.tables.source import counted
 from densekit._models.search.searches import GridSearchCV
+from densekit._training import checkpoints
 from densekit._typing import Array
 
 _SPACE = {
@@ -86,13 +87,12 @@ def _scores(
     with redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
         try:
             scores = tuner.fit(problem.X, problem.y).cv_results_["mean_test_score"]
-        except KeyboardInterrupt:
-            say("Interrupted. Nothing was saved.")
-            raise SystemExit(130) from None
-        except ValueError:
+        except ValueError as error:
+            if "fits failed" not in str(error):
+                raise
             scores = np.array([np.nan])
         if np.isnan(scores).all():  # for the cause alone, with no summary of tracebacks
-            with by_their_own_names():
+            with by_their_own_names(), checkpoints.suspended():
                 tuner.set_params(error_score="raise", verbose=0).fit(problem.X, problem.y)
             raise ValueError("No trial could be scored.")
     return scores

@@ -1,11 +1,12 @@
 """Where densekit keeps files, and how it writes them."""
 
 import errno
+import glob
 import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -29,6 +30,14 @@ def check_writable(path: Path) -> None:
 
 def _is_stream(path: Path) -> bool:
     return path.exists() and not path.is_file()
+
+
+def remove_leftovers(path: Path) -> None:
+    """Deletes what a process that was killed while `replacing` that path left beside it."""
+    target = path.resolve()
+    for leftover in target.parent.glob(f".{glob.escape(target.name[:100])}.{'?' * 12}.tmp"):
+        with suppress(OSError):
+            leftover.unlink()
 
 
 @contextmanager

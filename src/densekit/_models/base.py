@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 from sklearn.base import BaseEstimator
@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from densekit._engines import select
 from densekit._models.devices import EngineKeeper, portable_choice
+from densekit._training import checkpoints
 
 _TRANSIENT = ("_shown", "_engines", "_answers")
 
@@ -63,10 +64,12 @@ class Model(BaseEstimator, ABC):
         self.__dict__.pop("_answers", None)
 
     @contextmanager
-    def _unchanged_on_failure(self) -> Iterator[None]:
+    def _one_fit(self, *, incremental: bool = False, **data: Any) -> Iterator[None]:
+        """A failure leaves the model unchanged. A checkpoint keeps all but `partial_fit`."""
         before = dict(vars(self))
         try:
-            yield
+            with nullcontext() if incremental else checkpoints.fitting(lambda: self, data):
+                yield
         except BaseException:
             self.__dict__.clear()
             self.__dict__.update(before)

@@ -20,6 +20,7 @@ from densekit._models.recommender.estimator import RBMRecommender
 from densekit._models.sequential import storing
 from densekit._models.sequential.model import Sequential
 from densekit._models.tabular.estimators import TabularClassifier, TabularRegressor
+from densekit._training import checkpoints
 
 _KINDS: dict[str, type[Model]] = {
     kind.__name__: kind
@@ -51,6 +52,11 @@ def load(path: str | os.PathLike[str], *, device: str | None = None) -> Any:
     """
     path = Path(path)
     document = model_file.read(path)
+    if document.get("kind") == checkpoints.KIND:
+        raise ValueError(
+            f"{path} is a checkpoint, not a model. Run its fit again with --resume "
+            "(resume=True in Python), and save the result."
+        )
     if str(document.get("kind")) not in (*_KINDS, "Sequential"):
         raise ValueError(
             f"{path} holds a {document.get('kind')!r}, which this densekit does not know. "

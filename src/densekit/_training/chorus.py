@@ -23,6 +23,11 @@ class Chorus(Observer):
                 self._started = True
                 self._observer.started(epochs, rows * self._members)
 
+    def resumed(self, epochs: int, rows: int) -> None:
+        with self._lock:
+            self._epochs += epochs
+            self._observer.resumed(self._epochs // self._members, rows)
+
     def advanced(self, rows: int) -> None:
         with self._lock:
             self._observer.advanced(rows)

@@ -1,10 +1,13 @@
 """One model's epochs: which steps come next, and what their losses mean for it."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import asdict, dataclass, field
 from enum import Enum, auto
 from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +15,7 @@ from densekit._engines.base import Engine
 from densekit._engines.places import Course
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
 from densekit._plan.primitives import Plan
+from densekit._training.checkpoints import Page, next_page
 from densekit._training.schedules import Schedule
 from densekit._training.stopping import History, Mark, Patience, Validation
 from densekit._typing import Array
@@ -32,6 +36,9 @@ class Observer:
 
     def started(self, epochs: int, rows: int) -> None:
         """The data is in place, and each of at most `epochs` will have `rows`."""
+
+    def resumed(self, epochs: int, rows: int) -> None:
+        """That many of each were done before a checkpoint."""
 
     def advanced(self, rows: int) -> None:
         """More rows have been trained on."""
@@ -98,13 +105,15 @@ class Loop:
     ending: Ending | None = None
     #: Whether `validated` must be called before it goes on.
     awaits_validation: bool = False
+    #: Where a checkpoint keeps its progress.
+    page: Page | None = field(default_factory=next_page)
 
     def begin(self, read: Reader) -> None:
-        """Its state is in its place."""
+        """Afterwards `state` is what belongs in its place."""
         self._read, self._steps = read, -(-self.rows // self.plan.batch)
         self._kept = self.state.parameters.copy() if self.patience.keeps_best else None
         self._was_fresh, self._rows_before = not self.state.steps.any(), self.history.rows_seen
-        self._epochs_begun, self._rest = 0, list[Course]()
+        self._epochs_begun, self._rest, self._first = 0, list[Course](), 0
         self._total, self._loss = 0.0, math.nan
         self.observer.started(self.schedule.epochs, self.rows)
         # Earlier scores were on other rows, so measure again.
@@ -113,15 +122,52 @@ class Loop:
             self.best = Mark(0, self.history.lowest_loss)
         if not self.schedule.epochs:
             self.ending = Ending.OUT_OF_EPOCHS
+        if self.page:
+            if self.page.saved:
+                self._resume(self.page.saved)
+            self.page.begin(self.epochs_run)
+
+    def save(self, state: State) -> None:
+        """Puts its progress on its page. Every course that was started must have been heard."""
+        assert self.page is not None
+        self.page.keep(
+            {
+                "state": asdict(state),
+                "history": asdict(self.history),
+                "cuts": self.schedule.cuts,
+                "epochs": self.epochs_run,
+                "step": self._rest[-1].first if self._rest else self._first,
+                "loss_so_far": self._total,
+                "best": tuple(self.best),
+                "best_parameters": None if self._kept is None else self._kept.copy(),
+                "ending": self.ending and self.ending.name,
+            }
+        )
+        self.page.begin(self.epochs_run)
+
+    def _resume(self, saved: dict[str, Any]) -> None:
+        saved = deepcopy(saved)
+        self.state, self.history = State(**saved["state"]), History(**saved["history"])
+        self.epochs_run = self._epochs_begun = saved["epochs"]
+        self.schedule.cuts, self._first = saved["cuts"], saved["step"]
+        self._total, self.best = saved["loss_so_far"], Mark(*saved["best"])
+        self._kept, self.ending = (
+            saved["best_parameters"],
+            saved["ending"] and Ending[saved["ending"]],
+        )
+        self.awaits_validation = False
+        deque(islice(self.orders, self.epochs_run), 0)
+        rows = self.epochs_run * self.rows + self._first * self.plan.batch
+        self.observer.resumed(self.epochs_run, rows)
 
     def next_course(self, most: int, *, ahead: bool) -> Course | None:
         """At most that many steps, which will be run whatever the losses yet to come may be.
 
         Only `ahead` does it begin an epoch before the one before has been heard of.
         """
-        if not self._rest and (epochs := self._sure_epochs(ahead)) > 0:
+        if not (self._rest or self.ending) and (epochs := self._sure_epochs(ahead)) > 0:
             numbers = range(self._epochs_begun, self.schedule.epochs)
-            numbers = numbers[: min(epochs, max(1, most // self._steps))]
+            numbers = numbers[: min(epochs, 1 if self._first else max(1, most // self._steps))]
             self._epochs_begun = numbers.stop
             seen = [self._rows_before + n * self.rows for n in numbers]
             if self._was_fresh and not numbers.start:
@@ -130,8 +176,9 @@ class Loop:
             orders = list(islice(self.orders, len(numbers)))
             self._rest = [
                 Course(self.data, self.settings, orders, first, rates[:, first : first + most])
-                for first in reversed(range(0, self._steps, most))
+                for first in reversed(range(self._first, self._steps, most))
             ]
+            self._first = 0
         return self._rest.pop() if self._rest else None
 
     def _sure_epochs(self, ahead: bool) -> int:

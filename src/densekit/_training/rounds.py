@@ -3,6 +3,7 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
 from densekit._engines.base import Engine
@@ -18,14 +19,22 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
 
     The loops that were then training keep their work, and those still waiting have no `ending`.
     """
-    validations = [loop.validation.rows.data for loop in loops if loop.validation]
+    validations, page = [x.validation.rows.data for x in loops if x.validation], loops[0].page
+
+    def is_halted() -> bool:
+        return bool((halt and halt.is_set()) or (page and page.signals.received))
+
     with engine.holding(*(loop.data for loop in loops), *validations):
         rounds = _Rounds(engine.places(loops[0].plan, loops[0].data, len(loops)), loops)
-        try:
-            while (rounds.waiting or rounds.seated) and not (halt and halt.is_set()):
+        # With a checkpoint, Ctrl-C waits for the round's end, and is raised once that is saved.
+        with page.signals.deferred() if page else suppress(KeyboardInterrupt):
+            while (rounds.waiting or rounds.seated) and not is_halted():
                 rounds.run_one()
-        except KeyboardInterrupt:
-            pass
+                if page and rounds.is_due():
+                    rounds.save()
+                    page.flush()
+            if page:
+                rounds.save()
         whole = not (rounds.waiting or rounds.seated)
         for place, loop in rounds.seated.items():
             loop.finish(rounds.places.read(place))
@@ -47,6 +56,18 @@ class _Rounds:
         landed, self._flying = self._flying, self._start()
         if not self._ahead:
             landed, self._flying = self._flying, None
+        self._land(landed)
+
+    def is_due(self) -> bool:
+        return any(x.page and x.page.is_due(x.epochs_run) for x in self.seated.values())
+
+    def save(self) -> None:
+        landed, self._flying = self._flying, None
+        self._land(landed)
+        for place, loop in self.seated.items():
+            loop.save(self.places.read(place))
+
+    def _land(self, landed: _Round | None) -> None:
         if landed:
             for place, parts in landed[1]().items():
                 loop, course = landed[0][place]
@@ -58,8 +79,8 @@ class _Rounds:
     def _seat(self) -> None:
         while self.waiting and self._free:
             place, loop = self._free.pop(), self.waiting[0]
-            self.places.write(place, loop.state)
             loop.begin(partial(self.places.read_parameters, place))
+            self.places.write(place, loop.state)
             self.seated[place] = self.waiting.popleft()
 
     def _start(self) -> _Round | None:
@@ -83,7 +104,11 @@ class _Rounds:
 
     def _release(self, ended: dict[int, Loop]) -> None:
         for place, loop in ended.items():
-            loop.finish(self.places.read(place))
+            state = self.places.read(place)
+            if loop.page:
+                loop.save(state)
+                loop.page.flush()
+            loop.finish(state)
             del self.seated[place]
             self._free.append(place)
             if loop.asked and loop.patience.keeps_best:

@@ -5,6 +5,7 @@ A fit is a generator. It prepares, yields the jobs that need an engine, and is r
 
 import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, suppress
@@ -18,6 +19,8 @@ from densekit._engines.base import Engine
 from densekit._engines.cpu.threads import usable_threads
 from densekit._plan.inputs import DeviceArray
 from densekit._plan.network import Architecture
+from densekit._training.checkpoints import Page, current_page
+from densekit._training.fingerprints import digest
 from densekit._training.loop import Ending, Loop
 from densekit._training.rounds import run_loops
 
@@ -50,6 +53,17 @@ class Job:
         form = X if isinstance(X, DeviceArray) else (X.dtype, sparse.issparse(X))
         return self.device, self.precision, self.work.plan, form
 
+    def check_checkpoint(self) -> None:
+        """Its arguments are known to be the same, but "auto" may have been settled another way."""
+        if not isinstance(loop := self.work, Loop):
+            if current_page():
+                message = 'solver="lbfgs" cannot be saved in mid-fit, and would start again.'
+                warnings.warn(message, stacklevel=1)
+        elif loop.page:
+            conditions = {"the device": self.device.split(":")[0], "the precision": self.precision}
+            weights = digest(loop.state.parameters if loop.warm else None)
+            loop.page.require(conditions | {"the starting weights": weights})
+
 
 Result = TypeVar("Result")
 Fit = Generator[list[Job], None, Result]
@@ -62,13 +76,14 @@ def run_alone(task: Fit[Result], opened: Opener) -> Result:
     jobs = next(task)
     while True:
         if len(jobs) == 1:
+            jobs[0].check_checkpoint()
             with opened(jobs[0].network, jobs[0].device, jobs[0].precision) as engine:
                 _perform(engine, jobs)
         else:
             try:
                 run_together([(given for given in [jobs])])
             except KeyboardInterrupt:
-                if not all(isinstance(job.work, Loop) for job in jobs):
+                if current_page() or not all(isinstance(job.work, Loop) for job in jobs):
                     raise
         for job in jobs:
             if isinstance(job.work, Loop) and job.work.ending is None:
@@ -77,6 +92,22 @@ def run_alone(task: Fit[Result], opened: Opener) -> Result:
             jobs = next(task)
         except StopIteration as end:
             return end.value
+
+
+def under(page: Page, task: Task) -> Task:
+    """The task, with its loops' pages under `page`, however it is interleaved with others."""
+    error: Exception | None = None
+    while True:
+        try:
+            with page.opened():
+                jobs = task.throw(error) if error else next(task)
+        except StopIteration:
+            return
+        try:
+            error = None
+            yield jobs
+        except Exception as thrown:
+            error = thrown
 
 
 def run_together(tasks: Iterable[Task], threads: int | None = None) -> None:
@@ -126,6 +157,7 @@ class _Queues:
         with suppress(StopIteration):
             jobs = task.throw(error) if error else next(task)
         for job in jobs:
+            job.check_checkpoint()
             self.tasks[job] = task, jobs
             if not job.device.startswith("cuda"):
                 self._for_cpu.append(job)

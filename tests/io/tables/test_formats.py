@@ -157,7 +157,7 @@ def test_parquet_s_own_types(read):
         index=["p", "q"],
     )
     table = read(parquet(frame), {"code": "text"})
-    first = {"kind": "a", "when": pd.Timestamp("2024-01-01"), "inner.x": 1, "code": "1"}
+    first = {"kind": "a", "when": pd.Timestamp("2024-01-01 01:00+01:00"), "inner.x": 1, "code": "1"}
     assert table.frame.iloc[0].to_dict() == first
     assert "index" in table.notes[0]
 

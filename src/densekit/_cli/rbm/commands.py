@@ -14,6 +14,7 @@ from densekit._cli.flags import (
     SavedModel,
     Seed,
     option,
+    trains,
 )
 
 app = typer.Typer(
@@ -35,6 +36,7 @@ Shape = Annotated[
 
 
 @app.command()
+@trains
 def train(
     data: Data,
     hidden: Annotated[int, option("The number of hidden units.", min=1)] = 256,

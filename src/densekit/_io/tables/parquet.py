@@ -41,7 +41,7 @@ def _column(arrow: Any, column: Any) -> pd.Series:
     if arrow.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if arrow.types.is_timestamp(column.type):
-        return column.cast(arrow.timestamp("us"), safe=False).to_pandas()
+        return column.cast(arrow.timestamp("us", column.type.tz), safe=False).to_pandas()
     if arrow.types.is_nested(column.type):
         return pd.Series([None if v is None else str(v) for v in column.to_pylist()], dtype=object)
     values = column.to_pandas()

@@ -141,7 +141,7 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         self._validate_params()
         if not (widths := limits.hidden_widths(self.hidden_layer_sizes)):
             raise ValueError("hidden_layer_sizes must have at least one layer.")
-        with self._unchanged_on_failure():
+        with self._one_fit(X=X, sample_weight=sample_weight):
             self._forget()
             X = inputs.check_features(self, X, reset=True)
             lowest = RBM(**{name: getattr(self, name) for name in (*_PASSED_ON, *limits.COMMON)})

@@ -18,6 +18,8 @@ from densekit._training.loop import Observer
 from densekit._training.together import Fit, run_alone
 from densekit._typing import Array
 
+_DATA = ("X", "y", "sample_weight", "X_val", "y_val", "sample_weight_val")
+
 
 def is_stochastic(model: "BaseMLP") -> bool:
     if model.solver == "lbfgs":
@@ -122,7 +124,8 @@ class BaseMLP(Predicting):
         observer: Observer | None = None,
     ) -> Self:
         self._validate_params()
-        with self._unchanged_on_failure():
+        data = dict(zip(_DATA, (*training, *validation), strict=True))
+        with self._one_fit(incremental=incremental, **data):
             task = self._task(training, validation, Company(), incremental, observer)
             _, found = run_alone(task, self._keeper.using)
         for warning in found:  # last, so that one raised as an error leaves a fitted model

@@ -109,7 +109,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
 
         `classes` lists every label that any call will bring. The first call needs it.
         """
-        with self._unchanged_on_failure():
+        with self._one_fit(incremental=True):
             known = getattr(self, "classes_", None)
             if classes is not None:
                 self.classes_: Array = unique_labels(inputs.to_host(classes, "classes"))

@@ -154,7 +154,7 @@ class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Mode
     ) -> Self:
         """With `one_step`, all of X is one batch. If `whole`, Ctrl-C is raised, not answered."""
         self._validate_params()
-        with self._unchanged_on_failure():
+        with self._one_fit(incremental=incremental, X=X, sample_weight=sample_weight):
             task = self._task(X, sample_weight, Company(), incremental, one_step, observer)
             outcome, found = run_alone(task, self._keeper.using)
             if outcome["ending"] is Ending.INTERRUPTED:

@@ -127,6 +127,13 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
             With pairs, their ratings: up to 32 distinct numbers. A pair's last one counts.
         """
         self._validate_params()
+        with self._one_fit(X=X, y=y):
+            ending = self._train(X, y)
+        if ending is Ending.INTERRUPTED:
+            warnings.warn(Interrupted("Training interrupted by user."), stacklevel=2)
+        return self
+
+    def _train(self, X: Any, y: Any) -> Ending:
         ratings, by_items = Ratings.read(X, y), self.cases == "items"
         cases, units = ratings.indices[::-1] if by_items else ratings.indices
         counts = len(ratings.users), len(ratings.items)
@@ -173,9 +180,7 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
         self._rated_starts = np.searchsorted(ratings.indices[0], np.arange(counts[0] + 1))
         self._columns = column_names(X)
         self._rated_items = ratings.indices[1].astype(np.int32)
-        if outcome["ending"] is Ending.INTERRUPTED:
-            warnings.warn(Interrupted("Training interrupted by user."), stacklevel=2)
-        return self
+        return outcome["ending"]
 
     def _start(self, visible: Units, columns: Array, random: np.random.RandomState) -> Fitted:
         machine = Boltzmann(visible, Units("bernoulli", int(self.n_components)))

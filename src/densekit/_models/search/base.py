@@ -17,6 +17,7 @@ from densekit._models.search.candidates import Setting, has_callbacks, may_be_ba
 from densekit._models.search.evaluation import Options, evaluate, thread_cap
 from densekit._models.search.folds import Problem, on_host
 from densekit._models.search.scoring import named_scorers
+from densekit._training import checkpoints
 
 
 class BatchedSearch(BaseSearchCV, ABC):
@@ -46,7 +47,8 @@ class BatchedSearch(BaseSearchCV, ABC):
         self
         """
         if self._batches():
-            self._search(X, y, params)
+            with checkpoints.fitting(lambda: self, {"X": X, "y": y} | params):
+                self._search(X, y, params)
             return self
         return super().fit(X, y, **params)
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import product
 from traceback import format_exc
@@ -16,6 +17,7 @@ from sklearn.model_selection._validation import (
     _insert_error_scores,
     _warn_or_raise_about_fit_failures,
 )
+from sklearn.utils import check_random_state
 from sklearn.utils.parallel import Parallel, delayed
 from threadpoolctl import threadpool_limits
 
@@ -25,7 +27,11 @@ from densekit._models.search.candidates import Candidate, Family, Setting, sort_
 from densekit._models.search.folds import Fold, PipelineFold, Problem
 from densekit._models.search.progress import Progress
 from densekit._models.search.scoring import Judge, named_scorers, routing_is_on
-from densekit._training.together import Task, run_together
+from densekit._training import checkpoints
+from densekit._training.checkpoints import Page, next_page
+from densekit._training.fingerprints import digest
+from densekit._training.orders import draw_key
+from densekit._training.together import Task, run_together, under
 from densekit._typing import Array
 
 Record = dict[str, Any]
@@ -82,7 +88,11 @@ class _Evaluation:
         options = self.options
         self.judge = Judge(options.scorer, self.problem.score_params, options.error_score)
         self.progress = Progress(int(options.verbose), self.settings, len(self.splits))
-        self.keeper = EngineKeeper()
+        self.keeper, self.page = EngineKeeper(), next_page()
+        if self.page:
+            folds = digest(np.concatenate([rows for split in self.splits for rows in split]))
+            self.page.require({"the folds": folds})
+            self.page.keep(draw_key(check_random_state(None)))  # a seed, for models with none
 
     def run(self) -> list[Record]:
         routed = bool(self.problem.fit_params) and routing_is_on()
@@ -122,10 +132,27 @@ class _Evaluation:
                 self._fail((candidate.number, number) for candidate in family.members)
                 continue
             for candidate in family.members:
-                yield self._task(candidate, fold, number, fold.seconds / len(family.members))
+                if not self._recall(candidate.number, number):
+                    task = self._task(candidate, fold, number, fold.seconds / len(family.members))
+                    page = self._page_of(candidate.number, number)
+                    yield under(page, task) if page else task
+
+    def _page_of(self, candidate: int, fold: int) -> Page | None:
+        return self.page and self.page.child(f"{candidate}-{fold}")
+
+    def _recall(self, candidate: int, fold: int) -> bool:
+        """Takes a fit's record from the checkpoint, if it is there."""
+        page = self._page_of(candidate, fold)
+        if page and page.saved:
+            self.records[candidate, fold] = deepcopy(page.saved)
+            self.progress.ended(candidate, fold, page.saved)
+        return bool(page and page.saved)
 
     def _task(self, candidate: Candidate, fold: Fold, number: int, seconds: float) -> Task:
         model = candidate.blueprint.build()
+        if self.page and model.random_state is None:  # threads would draw in any order
+            seeds = np.random.SeedSequence([self.page.saved, candidate.number, number])
+            model.random_state = int(seeds.generate_state(1)[0])
         try:
             seconds += yield from model._fitting(fold.X, fold.y, fold.company, **fold.fit_params)
         except Exception:
@@ -163,11 +190,16 @@ class _Evaluation:
     def _keep(self, candidate: int, fold: int, record: Record) -> None:
         self.records[candidate, fold] = record
         self.progress.ended(candidate, fold, record)
+        # A fitted estimator is made again from its loops. A failure may not repeat.
+        page = self._page_of(candidate, fold)
+        if page and not (self.options.keeps_estimators or record["fit_error"]):
+            page.keep(deepcopy(record), alone=True)
+            page.flush()
 
     def _hand_over(self, candidates: list[int]) -> None:
         """Has scikit-learn fit the candidates whose last step is not ours."""
         problem, options = self.problem, self.options
-        places = list(product(candidates, range(len(self.splits))))
+        places = [p for p in product(candidates, range(len(self.splits))) if not self._recall(*p)]
         calls = (
             delayed(_fit_and_score)(
                 *(clone(self.estimator), problem.X, problem.y),
@@ -184,6 +216,7 @@ class _Evaluation:
             )
             for candidate, fold in places
         )
-        records = Parallel(n_jobs=options.n_jobs, pre_dispatch=options.pre_dispatch)(calls)
+        with checkpoints.suspended():
+            records = Parallel(n_jobs=options.n_jobs, pre_dispatch=options.pre_dispatch)(calls)
         for place, record in zip(places, records, strict=True):
             self._keep(*place, record)

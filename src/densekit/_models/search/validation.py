@@ -20,6 +20,7 @@ from densekit._models.search.candidates import may_be_batched
 from densekit._models.search.evaluation import Options, evaluate
 from densekit._models.search.folds import Problem, on_host
 from densekit._models.search.scoring import routing_is_on
+from densekit._training import checkpoints
 from densekit._typing import Array
 
 
@@ -89,7 +90,12 @@ def cross_validate(
         return model_selection.cross_validate(**locals())
 
     _check_groups_routing_disabled(groups)
-    given = X
+    settings = {
+        "estimator": estimator,
+        "scoring": scoring,
+        "return_train_score": return_train_score,
+    }
+    data, given = {"X": X, "y": y, "groups": groups} | (params or {}), X
     X, y = indexable(inputs.to_host(X, "X"), inputs.to_host(y, "y"))
     splitter = model_selection.check_cv(cv, y, classifier=is_classifier(estimator))
     scorer = check_scoring(estimator, scoring, raise_exc=error_score == "raise")
@@ -98,11 +104,12 @@ def cross_validate(
         for_fit, for_score, for_split = _route(params, estimator, scorer, splitter)
     else:
         for_fit, for_score, for_split = params, {}, on_host({"groups": groups})
-    splits = list(splitter.split(X, y, **for_split))
 
     problem = Problem(given, X, y, for_fit, for_score, return_train_score)
     options = Options(scorer, error_score, verbose, n_jobs, pre_dispatch, return_estimator)
-    columns = _aggregate_score_dicts(evaluate(estimator, [{}], splits, problem, options))
+    with checkpoints.fitting(lambda: settings, data):
+        splits = list(splitter.split(X, y, **for_split))
+        columns = _aggregate_score_dicts(evaluate(estimator, [{}], splits, problem, options))
     results = {key: columns[key] for key in ("fit_time", "score_time")}
     if return_estimator:
         results["estimator"] = columns["estimator"]

@@ -22,6 +22,9 @@ class Callback:
 
     model: Any = None
     params: dict[str, Any]
+    #: The attributes that a checkpoint keeps, and those that must not change under it.
+    _kept: tuple[str, ...] = ()
+    _arguments: tuple[str, ...] = ()
 
     def on_train_begin(self, logs: Logs | None = None) -> None: ...
 
@@ -49,6 +52,8 @@ class Callback:
 class History(Callback):
     """What `fit` returns. `history` has a list for each logged value, and `epoch` their numbers."""
 
+    _kept = ("history", "epoch")
+
     def __init__(self) -> None:
         self.history: dict[str, list[float]] = {}
         self.epoch: list[int] = []
@@ -73,6 +78,8 @@ def logged(logs: Logs) -> str:
 
 
 class _Watcher(Callback):
+    _kept: tuple[str, ...] = ("best",)
+
     def __init__(self, monitor: str, mode: str) -> None:
         if mode not in ("auto", "min", "max"):
             raise ValueError(f'mode must be "auto", "min" or "max", not {mode!r}.')
@@ -96,6 +103,12 @@ class EarlyStopping(_Watcher):
 
     With `restore_best_weights`, the best epoch's weights are kept, however training ends.
     """
+
+    _kept = ("best", "best_epoch", "wait", "stopped_epoch", "best_weights")
+    _arguments = (
+        *("monitor", "mode", "min_delta", "patience"),
+        *("restore_best_weights", "start_from_epoch"),
+    )
 
     def __init__(
         self,

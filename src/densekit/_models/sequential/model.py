@@ -15,13 +15,14 @@ from densekit._engines.base import Engine
 from densekit._models import inputs
 from densekit._models.devices import EngineKeeper
 from densekit._models.limits import check_count
-from densekit._models.sequential import feeding, objectives, parts, running
+from densekit._models.sequential import feeding, objectives, parts, resuming, running
 from densekit._models.sequential.callbacks import Callback, History, Logs, Printer, logged
 from densekit._models.sequential.samples import Samples, as_array, on_host
 from densekit._models.sequential.structure import Structure
 from densekit._models.sequential.training import Training
 from densekit._plan.backprop import prediction_plan
 from densekit._plan.inputs import State
+from densekit._training import checkpoints
 from densekit._training.orders import draw_key
 from densekit._typing import Array
 
@@ -242,11 +243,26 @@ class Sequential(Structure):
         for callback in (*(callbacks or ()), *reporters):
             callback.model = self
             callback.params = {"epochs": epochs, "verbose": verbose, "steps": feed.steps}
+        data = {"x": x, "y": y, "sample_weight": sample_weight, "mask": mask}
+        if not feed.held:  # the first batch stands for the rest
+            data = {"x": feed.first.data.X, "y": feed.first.y}
+        for i, samples in enumerate(validation):
+            data |= {f"validation x {i}": samples.data.X, f"validation y {i}": samples.y}
+        arguments: dict[str, Any] = {"batch_size": batch_size, "epochs": epochs}
+        arguments |= {"shuffle": shuffle, "class_weight": class_weight, "callbacks": callbacks}
+        arguments |= {
+            "steps_per_epoch": steps,
+            "validation_split": share,
+            "initial_epoch": initial_epoch,
+        }
         with (
+            checkpoints.fitting(lambda: resuming.settings(self, arguments), data),
             closing(EngineKeeper()) as keeper,
             training.session(keeper, 3 * len(numbers) * feed.passes),
         ):
-            training.fit(feed, numbers, validation)
+            page = checkpoints.next_page()
+            with checkpoints.suspended():  # callbacks and loaders may fit models of their own
+                training.fit(feed, numbers, validation, page)
         return history
 
     def train_on_batch(

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -12,13 +13,14 @@ import numpy as np
 from densekit._engines.base import DeviceError, Engine
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._models.devices import EngineKeeper
-from densekit._models.sequential import running
+from densekit._models.sequential import resuming, running
 from densekit._models.sequential.callbacks import Callback, Logs
 from densekit._models.sequential.feeding import Arrays, Batches, Run
 from densekit._models.sequential.samples import Samples
 from densekit._plan.backprop import training_plan
 from densekit._plan.inputs import Settings, State, Stretch
 from densekit._plan.primitives import Plan
+from densekit._training.checkpoints import Page
 from densekit._training.loop import run_pass
 from densekit._training.orders import key_at
 
@@ -49,6 +51,8 @@ class Training:
         )
         self.by_batch = any(c._overrides(hook) for c in callbacks for hook in _BATCH_HOOKS)
         self._plans: dict[Any, Plan] = {}
+        self.position = resuming.Position()
+        self._page: Page | None = None
         if not any(stage.trains for stage in first.lowered.stages):
             raise ValueError("The model has no trainable weights. Set a layer's trainable to True.")
 
@@ -63,9 +67,8 @@ class Training:
             kept = self.compiled
             if kept.slots is not None and kept.slots.shape == state.slots[0].shape:
                 state.slots[0], state.steps[0] = kept.slots, kept.steps
-            self._steps, self._shown = int(state.steps[0]), True
-            engine.write(state)
-            model.engine_ = engine.name
+            self.load(state)
+            self._shown, model.engine_ = True, engine.name
             try:
                 yield
             except BaseException:
@@ -73,6 +76,10 @@ class Training:
                     self._show()
                 raise
             self._show()
+
+    def load(self, state: State) -> None:
+        self._steps, self._shown = int(state.steps[0]), False
+        self.engine.write(state)
 
     def _show(self) -> None:
         """Gives the model the engine's state, unless it has it already."""
@@ -147,28 +154,43 @@ class Training:
             rates[:], self._shown = optimizer.learning_rate, False  # a callback may have run
 
     def _epoch(self, feed: Arrays | Batches) -> Logs | None:
-        count, total, step, recent = 0, 0.0, 0, list[Samples]()
+        at, steps, recent = self.position, 0, list[Samples]()
         for given in feed.epoch(joined=not self.by_batch):
-            run = given._replace(samples=given.samples.beside(self.first))
+            run = at.rest_of(given._replace(samples=given.samples.beside(self.first)), steps)
+            steps += len(given.steps)
             recent = _enough([*recent, run.samples]) if not feed.held else feed.held
             with nullcontext() if feed.held else self.engine.holding(run.samples.data):
-                pieces = self.run(run)
-                for _ in run.steps:
-                    if self.by_batch:
-                        self.call("on_train_batch_begin", step, {})
-                    if (piece := next(pieces, None)) is None:
-                        break
-                    count, total = count + piece[0], total + piece[1]
-                    if self.by_batch:
-                        self.call("on_train_batch_end", step, {"loss": total / count})
-                        step += 1
-                    if self.model.stop_training:
-                        break
+                self._follow(run, steps)
             if self.model.stop_training:
                 break
-        if not math.isfinite(total):
+        if not math.isfinite(at.loss):
             self._show()
-        return {"loss": total / count} | self.metrics(recent, _MEASURED_ROWS) if count else None
+        if not at.samples:
+            return None
+        return {"loss": at.loss / at.samples} | self.metrics(recent, _MEASURED_ROWS)
+
+    def _follow(self, run: Run, last_step: int) -> None:
+        at, pieces = self.position, self.run(run)
+        while at.steps < last_step and not self.model.stop_training:
+            if self.by_batch:
+                self.call("on_train_batch_begin", at.steps, {})
+            before, (count, loss) = self._steps, next(pieces)
+            at.samples, at.loss = at.samples + count, at.loss + loss
+            if self.by_batch:
+                self.call("on_train_batch_end", at.steps, {"loss": at.loss / at.samples})
+            at.steps += self._steps - before
+            if not self.model.stop_training:
+                self._save_if_due()
+
+    def _save_if_due(self, *, ended: bool = False) -> None:
+        if page := self._page:
+            stopping = page.signals.received
+            if ended or stopping or page.is_due(self.position.epochs):
+                page.keep(resuming.progress(self))
+                page.flush()
+                page.begin(self.position.epochs)
+            if stopping:
+                raise KeyboardInterrupt
 
     def metrics(self, batches: Sequence[Samples], most: int) -> Logs:
         if not (metrics := self.compiled.metrics):
@@ -182,15 +204,41 @@ class Training:
             logs["loss"] += lowered.penalty(self.engine.read_parameters()[0])
         return {f"val_{name}": value for name, value in logs.items()}
 
-    def fit(self, feed: Arrays | Batches, epochs: range, validation: Sequence[Samples]) -> None:
+    def _open_page(self, feed: Arrays | Batches) -> dict[str, Any] | None:
+        """Goes on from a checkpoint's progress, which it returns, if there is any."""
+        if (page := self._page) is None:
+            return None
+        device = "cuda" if self.engine.on_gpu else "cpu"
+        page.require({"the device": device, "the precision": self.engine.precision})
+        if page.saved:
+            resuming.resume(self, page.saved)
+            for _ in range(self.position.epochs):
+                deque(feed.epoch(joined=False), 0)
+        page.begin(self.position.epochs)
+        return page.saved
+
+    def fit(
+        self,
+        feed: Arrays | Batches,
+        epochs: range,
+        validation: Sequence[Samples],
+        page: Page | None,
+    ) -> None:
+        self._page = page
         validation, logs = [samples.beside(self.first) for samples in validation], Logs()
         held = [*feed.held, *validation] if feed.held else []
         self.call("on_train_begin", logs)
-        with self.engine.holding(*(samples.data for samples in held)):
-            for epoch in epochs:
+        saved = self._open_page(feed)
+        with (
+            self.engine.holding(*(samples.data for samples in held)),
+            self._page.signals.deferred() if self._page else nullcontext(),
+        ):
+            for epoch in epochs[self.position.epochs :]:
                 if self.model.stop_training:
                     break
                 self.call("on_epoch_begin", epoch, {})
+                if saved and self.position.steps:  # it holds what that hook did the first time
+                    resuming.resume(self, saved)
                 if (found := self._epoch(feed)) is None:
                     warnings.warn(
                         f"The iterator ran out of batches before epoch {epoch + 1}. Pass something "
@@ -200,6 +248,9 @@ class Training:
                     break
                 logs = found | (self._validate(validation) if validation else {})
                 self.call("on_epoch_end", epoch, logs)
+                self.position = resuming.Position(self.position.epochs + 1)
+                self._save_if_due()
+            self._save_if_due(ended=True)
         self.call("on_train_end", logs)
 
 

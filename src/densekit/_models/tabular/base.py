@@ -106,7 +106,7 @@ class BaseTabular(Model):
         self, X: Any, y: Any, sample_weight: Any = None, observer: Observer | None = None
     ) -> Self:
         self._validate_params()
-        with self._unchanged_on_failure():
+        with self._one_fit(X=X, y=y, sample_weight=sample_weight):
             task = self._task((X, y, sample_weight), Company(), observer)
             _, found = run_alone(task, self._keeper.using)
             self.close()
