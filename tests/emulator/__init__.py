@@ -9,6 +9,7 @@ import platform
 import shutil
 import struct
 import subprocess
+import threading
 import weakref
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,13 @@ HERE = Path(__file__).parent
 NATIVE = Path(densekit.__file__).parent / "_native"
 COMPILER = shutil.which("g++")
 USABLE = bool(COMPILER) and (platform.system(), platform.machine()) == ("Linux", "x86_64")
+#: All streams share one queue of kernels.
+_RUNTIME = threading.RLock()
+
+
+def _alone(work):
+    with _RUNTIME:
+        work()
 
 
 def memory(pointer, count, dtype=np.uint8):
@@ -84,6 +92,9 @@ class Device:
     def allocate(self, size, purpose):
         return Allocation(self, size)
 
+    def pinned(self, size):
+        return SimpleNamespace(bytes=np.full(size, 0xFF, np.uint8), close=lambda: None)
+
     def stream(self):
         return Stream(self)
 
@@ -110,7 +121,8 @@ class Stream:
         self._recording = None
 
     def synchronize(self):
-        fault = self.device.runtime.synchronize()
+        with _RUNTIME:
+            fault = self.device.runtime.synchronize()
         assert not fault, fault
 
     close = synchronize
@@ -129,7 +141,7 @@ class Stream:
 
     def enqueue(self, work):
         if self._recording is None:
-            work()
+            _alone(work)
         else:
             self._recording.append(work)
 
@@ -142,7 +154,7 @@ class Stream:
         self._recording = recorded = []
         enqueue()
         self._recording = None
-        return SimpleNamespace(launch=lambda: [work() for work in recorded], close=recorded.clear)
+        return SimpleNamespace(launch=lambda: [*map(_alone, recorded)], close=recorded.clear)
 
 
 class Matmul:

@@ -9,6 +9,7 @@ from densekit._cli.flags import refuse_dialect
 from densekit._cli.problem import Part, Problem, Sources, classifies
 from densekit._io.datasets import load_dataset, matching
 from densekit._io.report.content import Curves
+from densekit._io.spool import is_mapped
 from densekit._models.mlp.classifier import MLPClassifier
 from densekit._models.mlp.regressor import MLPRegressor
 from densekit._training.chorus import Chorus
@@ -29,7 +30,7 @@ class ArrayProblem(Problem):
     def fit(self, observer: Observer) -> None:
         watched = _watched(self.test, self.y, self.classes)
         chorus = Chorus(observer, self.model.n_models)
-        self.model._train((self.X, self.y, None), (*watched, None), observer=chorus)
+        self.model._train((self.X, self.y, self.weights), (*watched, None), observer=chorus)
 
     def curves(self) -> list[Curves]:
         members = self.model._members
@@ -48,23 +49,29 @@ def pose(sources: Sources, task: str, arguments: dict[str, Any]) -> Problem:
     if sources.kinds:
         raise ValueError(f"--ignore and --kind are for tables, but {sources.data} holds arrays.")
     refuse_dialect(sources.dialect, f"{sources.data} holds arrays")
-    (X, y), test, test_name, columns = _read(sources, arguments["random_state"])
+    (X, y), test, columns = _read(sources)
     classify = classifies(y, task)
     if classify and reading.is_one_hot(y):
         y = y.argmax(axis=1)
         if test and reading.is_one_hot(test[1]):
             test = test[0], test[1].argmax(axis=1)
-    classes = np.unique(y) if classify else None
-    _watched(test, y, classes)  # its errors come before any work
-    model = _model(X, _DEFAULTS | arguments, classify=classify)
     notes = {"target": sources.target, "columns": columns}
-    problem = ArrayProblem(sources.data, model, X, y, test, test_name, classes, notes)
-    problem.tell(f"{problem.summary()}; scaling: {model.scaling or 'none'}")
+    problem = ArrayProblem(sources.data, None, X, y, test, "test" * bool(test), None, notes)
+    problem.weights = np.ones(len(y)) if is_mapped(X) else None
+    if test is None:
+        count = int(problem.held_share(sources.holdout) * len(X))
+        problem.hold_out(
+            np.random.default_rng(arguments["random_state"]).permutation(len(X)) < count
+        )
+    problem.classes = np.unique(problem.y) if classify else None
+    _watched(problem.test, problem.y, problem.classes)  # its errors come before any work
+    problem.model = _model(problem.X, _DEFAULTS | arguments, classify=classify)
+    problem.tell(f"{problem.summary()}; scaling: {problem.model.scaling or 'none'}")
     return problem
 
 
-def _read(sources: Sources, seed: int) -> tuple[Part, Part | None, str, tuple[str, ...] | None]:
-    """The training rows, the rows to score on, what to call those, and the columns' names."""
+def _read(sources: Sources) -> tuple[Part, Part | None, tuple[str, ...] | None]:
+    """The training rows, the test rows, and the columns' names."""
     data = load_dataset(sources.data, target=sources.target)
     X, y = reading.labelled(data.X_train, data.y_train, sources.labels, sources.data)
     names = data.feature_names
@@ -74,11 +81,8 @@ def _read(sources: Sources, seed: int) -> tuple[Part, Part | None, str, tuple[st
             other = load_dataset(sources.test, target=sources.target)
         X_test, y_test, source = reading.scored_part(other, sources.test or sources.data)
         X_test = matching(X_test, other.feature_names, X.shape[1], names, source)
-        return (X, y), reading.labelled(X_test, y_test, None, source), "test", names
-    held = np.random.default_rng(seed).permutation(len(X)) < int(sources.holdout * len(X))
-    if not held.any():
-        return (X, y), None, "", names
-    return (X[~held], y[~held]), (X[held], y[held]), "held-out", names
+        return (X, y), reading.labelled(X_test, y_test, None, source), names
+    return (X, y), None, names
 
 
 def _model(X: Array, arguments: dict[str, Any], *, classify: bool) -> MLPClassifier | MLPRegressor:

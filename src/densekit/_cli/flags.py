@@ -33,6 +33,10 @@ ModelDevice = Annotated[str | None, option(f"{DEVICES} By default, the model's o
 Device = Annotated[str, option(DEVICES)]
 Precision = Annotated[str, option("auto, float64, float32, tf32 or bf16.")]
 Seed = Annotated[int, option("The random seed.", min=0, max=2**32 - 1)]
+DataMemory = Annotated[
+    str | None,
+    option("The most data to hold at once, such as 2GB. The rest streams.", metavar="SIZE"),
+]
 SavedModel = Annotated[Path | None, option("Where to save the model.", "--output", "-o")]
 
 #: How a table is written, as far as the flags say: arguments of `read_table`.
@@ -105,6 +109,16 @@ def trains(command: Command) -> Command:
     return _with_flags(command, _CHECKPOINT_FLAGS, call)
 
 
+def parse_bytes(text: str | None) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(?i)(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip())
+    if match is None:
+        raise ValueError(f"--max-data-memory takes a size such as 500MB or 2GiB, not {text!r}.")
+    power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
 def dialect_text(dialect: Dialect) -> str:
     """As it would be typed."""
     off = {"header": "--no-header", "day_first": "--month-first"}
@@ -144,5 +158,7 @@ def by_their_own_names() -> Iterator[None]:
         yield
     except ValueError as error:
         text = re.sub(r"The '(\w+)' parameter of \w+", lambda m: flag_for(m[1]), str(error))
-        text = re.sub(r"\b(learning_rate_init|column_kinds)\b", lambda m: flag_for(m[1]), text)
+        text = re.sub(
+            r"\b(learning_rate_init|column_kinds|max_data_memory)\b", lambda m: flag_for(m[1]), text
+        )
         raise ValueError(text) from None

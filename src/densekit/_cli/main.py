@@ -12,6 +12,7 @@ import typer
 from densekit import __version__
 from densekit._cli.flags import (
     Data,
+    DataMemory,
     Device,
     Dialect,
     Json,
@@ -23,6 +24,7 @@ from densekit._cli.flags import (
     Seed,
     Target,
     option,
+    parse_bytes,
     reads_tables,
     trains,
 )
@@ -116,6 +118,7 @@ def train(
     scaling: Annotated[
         Scaling, option("For arrays. By default max for pixels, and standard for other features.")
     ] = Scaling.auto,
+    max_data_memory: DataMemory = None,
     device: Device = "auto",
     precision: Precision = "auto",
     seed: Seed = 0,
@@ -138,6 +141,7 @@ def train(
         "dropout": dropout,
         "weight_decay": weight_decay,
         "scaling": None if scaling is Scaling.auto else scaling.value,
+        "max_data_memory": parse_bytes(max_data_memory),
         "device": device,
         "precision": precision,
         "random_state": seed,
@@ -191,7 +195,7 @@ def search(
     kinds = training.parse_kinds(kind or [], ignore or [])
     sources = problem.Sources(data, target, labels, test, holdout, kinds, dialect)
     outputs = problem.Outputs(output, report, as_json)
-    posed = training.pose(sources, task.value, arguments, outputs)
+    posed = training.pose(sources, task.value, arguments, outputs).without_weights()
     searching.search(posed, trials, cv, outputs, tune_widths=hidden is None)
 
 

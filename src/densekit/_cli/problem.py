@@ -11,11 +11,13 @@ from densekit._cli import data as reading
 from densekit._cli.flags import Dialect
 from densekit._io.report.content import Curves, Listing
 from densekit._io.tables.source import counted
+from densekit._models.tabular.columns import taken
 from densekit._training.loop import Observer
 from densekit._typing import Array
 
 #: Features, as an array, a data frame or a sparse matrix; and their targets.
 Part = tuple[Any, Array]
+_MOST_HELD_CELLS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,35 @@ class Problem(ABC):
     notes: dict[str, Any]
     #: What was read and decided.
     facts: list[str] = field(default_factory=list)
+    #: Data that lies in a file is not copied. Its rows that must not be trained on get no weight.
+    weights: Array | None = None
+
+    @property
+    def rows(self) -> int:
+        """The number that are trained on."""
+        return len(self.y) if self.weights is None else int(np.count_nonzero(self.weights))
+
+    def hold_out(self, held: Array) -> None:
+        """Takes those rows for scoring."""
+        if not held.any():
+            return
+        self.test, self.test_name = (rows_of(self.X, held), self.y[held]), "held-out"
+        if self.weights is None:
+            self.X, self.y = rows_of(self.X, ~held), self.y[~held]
+        else:
+            self.weights = self.weights * ~held
+
+    def held_share(self, asked: float) -> float:
+        """Rows to score on are in memory, so data that is not gives fewer."""
+        cells = len(self.y) * self.X.shape[1]
+        return asked if self.weights is None else min(asked, _MOST_HELD_CELLS / cells)
+
+    def without_weights(self) -> "Problem":
+        """The same, with its training rows in memory."""
+        if self.weights is not None:
+            kept = self.weights > 0
+            self.X, self.y, self.weights = rows_of(self.X, kept), self.y[kept], None
+        return self
 
     @abstractmethod
     def fit(self, observer: Observer) -> None: ...
@@ -97,14 +128,15 @@ class Problem(ABC):
         if self.test:
             scored = counted(len(self.test[1]), f"{self.test_name} row")
         features = counted(self.X.shape[1], "feature")
-        return f"{len(self.y):,} training rows of {features}; {kind}; {scored}"
+        return f"{self.rows:,} training rows of {features}; {kind}; {scored}"
 
     def trivial_guess(self, rows: int) -> tuple[Array, str]:
         """The prediction that ignores the features, and its name."""
+        y = self.y if self.weights is None else self.y[self.weights > 0]
         if self.classes is None:
-            guess, name = self.y.mean(axis=0, dtype=np.float64), "the training mean"
+            guess, name = y.mean(axis=0, dtype=np.float64), "the training mean"
         else:
-            values, counts = np.unique(self.y, axis=0, return_counts=True)
+            values, counts = np.unique(y, axis=0 if y.ndim > 1 else None, return_counts=True)
             guess, name = values[counts.argmax()], "the most common class"
         return np.broadcast_to(guess, (rows, *self.y.shape[1:])), name
 
@@ -118,4 +150,8 @@ def classifies(y: Array, task: str) -> bool:
 
 
 def rows_of(X: Any, chosen: Array | slice) -> Any:
-    return X.iloc[chosen] if hasattr(X, "iloc") else X[chosen]
+    if not hasattr(X, "iloc"):
+        return X[chosen]
+    if isinstance(chosen, np.ndarray) and chosen.dtype == bool:
+        return taken(X, np.flatnonzero(chosen))
+    return X.iloc[chosen]

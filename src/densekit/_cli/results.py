@@ -72,7 +72,7 @@ class Result:
         result = {
             "engine": model.engine_,
             "seconds": self.seconds,
-            "rows": len(self.problem.y),
+            "rows": self.problem.rows,
             "epochs": model.n_iter_,
             self.metric: self.score,
             "baseline": self.baseline,

@@ -4,7 +4,9 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -13,6 +15,7 @@ from densekit._engines.places import OnePlace, Places
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
 from densekit._plan.network import Architecture
 from densekit._plan.primitives import Buffer, Plan
+from densekit._plan.windows import Window
 from densekit._typing import Array
 
 
@@ -27,6 +30,34 @@ def too_large(what: str, needed: int, available: int, where: str) -> MemoryError
     )
 
 
+@cache
+def host_bytes() -> int:
+    """The machine's memory, or the limit of this process's container if that is lower."""
+    if not hasattr(os, "sysconf"):
+        return sys.maxsize
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError, ValueError):
+        limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(limits)
+
+
+class Loader:
+    """Brings windows of data to an engine, by way of host memory."""
+
+    def __init__(self, engine: "Engine") -> None:
+        self.engine = engine
+
+    def load(self, window: Window, slot: int) -> Dataset:
+        """Runs on another thread, and takes the place of what was last loaded in that slot."""
+        return window.dataset()
+
+    def using(self, part: Dataset) -> AbstractContextManager[None]:
+        return self.engine.holding(part)
+
+    def close(self) -> None:
+        """Frees its buffers."""
+
+
 class Engine(ABC):
     """Holds the state of M models of one network, and runs that network's plans on it."""
 
@@ -35,7 +66,7 @@ class Engine(ABC):
     #: A low estimate of its speed, by which callers size work that should return promptly.
     flops_per_second: ClassVar[float]
     #: Whether the engine computes on a GPU.
-    on_gpu: ClassVar[bool] = False
+    on_gpu = False
     #: Its share of the CPU's threads, where other engines work beside it.
     most_threads = sys.maxsize
 
@@ -112,6 +143,12 @@ class Engine(ABC):
         """Keeps data in the engine's own memory. `train` and `gradient` need theirs held."""
         yield
 
+    def free_bytes(self) -> int:
+        return host_bytes()
+
+    def loader(self) -> Loader:
+        return Loader(self)
+
     def places(self, plan: Plan, data: Dataset, wanted: int) -> Places:
         """Room for at most that many models at a time, on data like that. It replaces the state."""
         return OnePlace(self, plan)
@@ -143,10 +180,8 @@ class HostEngine(Engine):
 
     def require_room(self, slots: int) -> None:
         needed = self.network.size * (2 + slots) * self.dtype.itemsize
-        if hasattr(os, "sysconf"):
-            total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            if needed > total:
-                raise too_large("The model", needed, total, "this machine")
+        if needed > host_bytes():
+            raise too_large("The model", needed, host_bytes(), "this machine")
 
     def write(self, state: State) -> None:
         self._state = state.astype(self.dtype, copy=False)

@@ -1,7 +1,9 @@
 """Reads IDX, NPY and NPZ files, plain or gzipped. Content decides the kind, not the name."""
 
 import gzip
+import io
 import math
+import os
 import tokenize
 import zipfile
 import zlib
@@ -12,7 +14,7 @@ from typing import IO, cast
 
 import numpy as np
 
-from densekit._io import limits
+from densekit._io import limits, spool
 from densekit._typing import Array
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -59,8 +61,14 @@ def open_unpacked(path: Path) -> IO[bytes]:
 
 
 def _read_values(file: IO[bytes], shape: tuple[int, ...], dtype: np.dtype[np.generic]) -> Array:
-    """Reads in pieces, so that a header's claim takes no memory until the data bears it out."""
+    """Reads in pieces, so that a header's claim takes no memory until the data bears it out.
+
+    A large plain file is mapped instead, and cannot be changed.
+    """
     size = math.prod(shape) * dtype.itemsize
+    plain = isinstance(file, io.BufferedReader) and dtype.isnative and spool.is_large(size)
+    if plain and os.fstat(file.fileno()).st_size == file.tell() + size:
+        return np.asarray(np.memmap(file, dtype, "r", file.tell(), math.prod(shape)))
     if size > limits.MOST_BYTES:
         raise ValueError(
             f"its header gives the shape {shape}, which is {size:,} bytes, and the limit is "

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from densekit._io import downloads
+from densekit._io import downloads, spool
 from densekit._io.arrays import read_arrays
 from densekit._io.tables.formats import is_table
 from densekit._typing import Array
@@ -207,10 +207,17 @@ def _table(
         X = _numbers(X, source)
         if target is not None:
             index = _column(target, X.shape[1], source)
-            X, y = np.delete(X, index, axis=1), X[:, index].copy()
+            X, y = _without(X, index % X.shape[1]), X[:, index].copy()
     if X.shape[1] == 0:
         raise ValueError(f"{source} has no column besides the target.")
     return X, None if y is None else checked_targets(y, len(X), source), names
+
+
+def _without(X: Array, column: int) -> Array:
+    if spool.is_mapped(X) and column in (0, X.shape[1] - 1):
+        return X[:, :-1] if column else X[:, 1:]
+    shape = len(X), X.shape[1] - 1
+    return spool.assembled(shape, X.dtype, lambda rows: np.delete(X[rows], column, axis=1))
 
 
 def _numbers(array: Array, what: str) -> Array:

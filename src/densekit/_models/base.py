@@ -23,6 +23,7 @@ class Interrupted(UserWarning):
 class Model(BaseEstimator, ABC):
     device: str
     precision: str
+    max_data_memory: float | None = None
 
     #: The fitted state that a model file holds: each attribute, by its name there.
     _stored: ClassVar[dict[str, str]]

@@ -7,13 +7,14 @@ from scipy import sparse
 from sklearn.utils.validation import _check_sample_weight, check_array, validate_data
 
 from densekit._engines import select
+from densekit._io import spool
 from densekit._plan.inputs import SOURCE_TYPES, DeviceArray
 from densekit._typing import Array
 
 MOST_ROWS = 2**31 - 1
 #: Gathering rows from columns is slow, so a column-major array up to this size is copied.
 _REORDER_BYTES = 128 << 20
-_CHECKS = {"accept_sparse": "csr", "dtype": (*SOURCE_TYPES, np.dtype(bool))}
+_CHECKS: dict[str, Any] = {"accept_sparse": "csr", "dtype": (*SOURCE_TYPES, np.dtype(bool))}
 
 
 def to_host(array: Any, name: str) -> Any:
@@ -45,7 +46,7 @@ def check_features(model: Any, X: Any, *, reset: bool) -> Any:
         _check_gpu_shape(on_gpu)
         validate_data(model, np.broadcast_to(0.0, on_gpu.shape), reset=reset, skip_check_array=True)
         return _on_model_s_device(model, on_gpu)
-    return _readable(validate_data(model, X, reset=reset, **_CHECKS))
+    return _readable(validate_data(model, _typed(X), reset=reset, **_CHECKS))
 
 
 def check_matrix(model: Any, X: Any, width: int) -> Any:
@@ -59,7 +60,19 @@ def check_matrix(model: Any, X: Any, width: int) -> Any:
 
 
 def check_host_matrix(X: Any) -> Any:
-    return _readable(check_array(X, **_CHECKS))
+    return _readable(check_array(_typed(X), **_CHECKS))
+
+
+def _typed(X: Any) -> Any:
+    """A mapped file of a type that engines do not read is converted through another file."""
+    if (
+        not spool.is_mapped(X)
+        or X.dtype in _CHECKS["dtype"]
+        or X.dtype.kind not in "iuf"
+        or not X.ndim
+    ):
+        return X
+    return spool.assembled(X.shape, np.result_type(X.dtype, np.float32).type, X.__getitem__)
 
 
 def _readable(X: Any) -> Any:
@@ -70,6 +83,8 @@ def _readable(X: Any) -> Any:
         return _canonical(X)
     if not X.flags.aligned or (X.strides[1] != X.itemsize and X.nbytes <= _REORDER_BYTES):
         return np.array(X, order="C")
+    if X.strides[1] != X.itemsize and spool.is_mapped(X):
+        return spool.assembled(X.shape, X.dtype, X.__getitem__)
     return X
 
 

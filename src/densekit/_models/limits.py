@@ -18,6 +18,7 @@ COMMON: dict[str, list[Any]] = {
     "verbose": ["verbose"],
     "device": [str],
     "precision": [StrOptions(set(PRECISIONS))],
+    "max_data_memory": [POSITIVE, None],
 }
 
 

@@ -14,9 +14,9 @@ from densekit._engines import select
 from densekit._plan.inputs import DeviceArray
 from densekit._typing import Array
 
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES, _COLUMN_ROWS = 16 << 20, 1 << 19
 #: Arguments that change no result.
-_IDLE = ("verbose", "n_jobs", "pre_dispatch", "max_device_memory", "client", "devices")
+_IDLE = ("verbose", "n_jobs", "pre_dispatch")
 
 
 def settings_of(value: Any, name: str = "") -> dict[str, str]:
@@ -82,7 +82,8 @@ def _pieces(data: Any) -> Iterator[Array]:
     elif pandas and isinstance(data, pandas.DataFrame):
         for name, column in data.items():
             yield np.array(str(name))
-            yield from _pieces(column)
+            for first in range(0, len(column), _COLUMN_ROWS):
+                yield from _pieces(column.iloc[first : first + _COLUMN_ROWS])
     else:
         data = data if isinstance(data, DeviceArray) else np.atleast_1d(np.asarray(data))
         row_bytes = int(np.prod(data.shape[1:])) * data.dtype.itemsize

@@ -105,6 +105,8 @@ class Loop:
     ending: Ending | None = None
     #: Whether `validated` must be called before it goes on.
     awaits_validation: bool = False
+    #: The most bytes of data that its engine may hold at once.
+    most_bytes: float | None = None
     #: Where a checkpoint keeps its progress.
     page: Page | None = field(default_factory=next_page)
 

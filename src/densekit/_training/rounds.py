@@ -8,6 +8,7 @@ from functools import partial
 
 from densekit._engines.base import Engine
 from densekit._engines.places import Course, Places, Rows
+from densekit._engines.streaming import streamed
 from densekit._training.loop import Loop
 from densekit._typing import Array
 
@@ -24,7 +25,9 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
     def is_halted() -> bool:
         return bool((halt and halt.is_set()) or (page and page.signals.received))
 
-    with engine.holding(*(loop.data for loop in loops), *validations):
+    datasets = [*(loop.data for loop in loops), *validations]
+    engine = streamed(engine, datasets, loops[0].most_bytes)
+    with engine.holding(*datasets):
         rounds = _Rounds(engine.places(loops[0].plan, loops[0].data, len(loops)), loops)
         # With a checkpoint, Ctrl-C waits for the round's end, and is raised once that is saved.
         with page.signals.deferred() if page else suppress(KeyboardInterrupt):

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from densekit._cli.flags import (
+    DataMemory,
     Device,
     Json,
     Model,
@@ -14,6 +15,7 @@ from densekit._cli.flags import (
     SavedModel,
     Seed,
     option,
+    parse_bytes,
     trains,
 )
 
@@ -66,6 +68,7 @@ def train(
     centered: Annotated[bool, option("Whether to centre the gradient.")] = True,
     rng: Annotated[str, option("philox or taus-clcg4.")] = "philox",
     sigmoid: Annotated[str, option("exp or, on a GPU, texture.")] = "exp",
+    max_data_memory: DataMemory = None,
     device: Device = "auto",
     precision: Precision = "auto",
     seed: Seed = 0,
@@ -98,6 +101,7 @@ def train(
         "centered": centered,
         "rng": rng,
         "sigmoid": sigmoid,
+        "max_data_memory": parse_bytes(max_data_memory),
         "device": device,
         "precision": precision,
         "random_state": seed,

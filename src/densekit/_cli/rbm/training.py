@@ -52,7 +52,7 @@ def train(
     say(f"{len(X):,} rows of {X.shape[1]:,} {model.visible} units{letters}")
 
     start = time.perf_counter()
-    with showing(ProgressBar(loss_name="reconstruction error")) as bar:
+    with by_their_own_names(), showing(ProgressBar(loss_name="reconstruction error")) as bar:
         model._train(X, observer=bar)
     seconds = time.perf_counter() - start
     if output is not None:

@@ -27,7 +27,7 @@ _PLURALS = {"number": "numbers", "category": "categories", "date": "dates"}
 
 class TableProblem(Problem):
     def fit(self, observer: Observer) -> None:
-        self.model._train(self.X, self.y, None, observer)
+        self.model._train(self.X, self.y, self.weights, observer)
 
     def curves(self) -> list[Curves]:
         model, title = self.model, "Score on each member's validation rows"
@@ -52,7 +52,7 @@ class TableProblem(Problem):
     def listings(self) -> list[Listing]:
         if sparse.issparse(self.X):
             return []
-        missing = self.X.isna().sum()
+        missing = {name: column.isna().sum() for name, column in self.X.items()}
         rows = [
             (name, kind if kind in columns.USED else f"left out ({kind})", f"{missing[name]:,}")
             for name, kind in self.model.column_kinds_.items()
@@ -66,7 +66,7 @@ def pose(sources: Sources, task: str, arguments: dict[str, Any]) -> Problem:
     types = {name: columns.USED.get(kind, "text") for name, kind in sources.kinds.items()}
     if sources.target is not None and task == "classification":
         types[sources.target] = "text"
-    table = read(Path(sources.data), Options(**sources.dialect), types)
+    table = read(Path(sources.data), Options(**sources.dialect), types, spools=True)
     column, told = _target(table, sources), _told(table, sources)
     if column.name in told:
         raise ValueError(
@@ -81,20 +81,24 @@ def pose(sources: Sources, task: str, arguments: dict[str, Any]) -> Problem:
     y, classes, decision = targets.settled(y, str(column.name), task)
     facts = [f"Read {sources.data} ({table.description}): {size}.", *table.notes]
     facts += [*targets.dropped(len(known) - len(y), sources.data), decision]
-    X = X if known.all() else rows_of(X, known)
+    if table.is_spooled:
+        y = y[np.maximum(known.cumsum() - 1, 0)]  # a row with no target borrows one, but no weight
+    elif not known.all():
+        X = rows_of(X, known)
     layout = _layout(table, X, column, told, sources)
     if classes is None:
         layout = replace(layout, target_kind="number")
     kind = TabularRegressor if classes is None else TabularClassifier
     model = kind(**arguments, column_kinds=told or None)
     problem = TableProblem(sources.data, model, X, y, None, "", classes, layout.notes())
+    problem.weights = known.astype(float) if table.is_spooled else None
     problem.tell(*facts)
     if sources.test is not None:
         problem.test = _test(problem, layout, sources.test, sources.dialect)
         problem.test_name = "test"
-    elif (held := _held_out(y, classes, sources.holdout, arguments["random_state"])).any():
-        problem.test, problem.test_name = (rows_of(X, held), y[held]), "held-out"
-        problem.X, problem.y = rows_of(X, ~held), y[~held]
+    else:
+        held = _held_out(y, classes, problem.held_share(sources.holdout), arguments["random_state"])
+        problem.hold_out(held & known if table.is_spooled else held)
     problem.tell(problem.summary())
     return problem
 
@@ -126,8 +130,8 @@ def _layout(
     names, kinds = [] if sparse.issparse(X) else list(X), {}
     if sources.test is not None:
         for place, name in enumerate(names):
-            first = place == 0 and len(names) > 1
-            kind = told.get(name) or columns.kind_of(name, X[name], first=first)
+            most = len(X) * (place == 0 and len(names) > 1)
+            kind = told.get(name) or columns.kind_of(name, X[name], most)
             if kind in columns.USED:
                 kinds[name] = "text" if columns.is_spelt(X[name]) else columns.USED[kind]
     dialect = {k: v for k, v in sources.dialect.items() if k in ("header", "decimal", "day_first")}

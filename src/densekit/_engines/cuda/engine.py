@@ -1,19 +1,20 @@
 """The CUDA engine: state and data on the device, and programs to run on them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, final
 
 import numpy as np
 from scipy import sparse
 
-from densekit._engines.base import Engine, too_large
+from densekit._engines.base import Engine, Loader, too_large
 from densekit._engines.cuda.carried import Carried
 from densekit._engines.cuda.graph import WORKSPACE_BYTES, Memory, Program
 from densekit._engines.cuda.lanes import Lanes
 from densekit._engines.cuda.resident import Source, path_name, resident_schedule
 from densekit._engines.cuda.schedule import schedule
+from densekit._engines.cuda.staging import DeviceLoader
 from densekit._engines.cuda.state import DeviceState
 from densekit._engines.cuda.transfer import DeviceData, Scratch, Uploads
 from densekit._engines.cuda.tuning import GRAIN, Target, ceil_div
@@ -47,7 +48,8 @@ class CudaEngine(Engine):
         self.stream = stream = device.stream()
         self.state = DeviceState(network, self.dtype, self.target, stream)
         self.uploads = Uploads(stream)
-        self.held: dict[Dataset, DeviceData] = {}
+        #: The packed `Data` of each set that is on the device.
+        self.held: dict[Dataset, bytes] = {}
         self._programs: dict[tuple[Plan, Source | None], Program] = {}
         self._workspace = Scratch(stream, "cuBLAS's workspace")
         self._gradient = Scratch(stream, "The gradient")
@@ -81,15 +83,27 @@ class CudaEngine(Engine):
 
     @contextmanager
     def holding(self, *datasets: Dataset) -> Iterator[None]:
-        added = [data for data in dict.fromkeys(datasets) if data not in self.held]
+        with ExitStack() as stack:
+            for data in datasets:
+                if data not in self.held:
+                    copy = stack.enter_context(closing(DeviceData(data, self.dtype, self.uploads)))
+                    stack.enter_context(self.lent(data, copy.record))
+            yield
+
+    @contextmanager
+    def lent(self, data: Dataset, record: bytes) -> Iterator[None]:
+        """Holds data that is already on the device."""
+        self.held[data] = record
         try:
-            for data in added:
-                self.held[data] = DeviceData(data, self.dtype, self.uploads)
             yield
         finally:
-            for data in added:
-                if data in self.held:
-                    self.held.pop(data).close()
+            del self.held[data]
+
+    def free_bytes(self) -> int:
+        return self.device.free_bytes()
+
+    def loader(self) -> Loader:
+        return DeviceLoader(self)
 
     def train(self, plan: Plan, data: Dataset, stretches: Sequence[Stretch]) -> list[Array]:
         assert plan.optimizer is not None
@@ -148,7 +162,7 @@ class CudaEngine(Engine):
         numbers = self._numbers.put(np.append(dropout, () if table is None else table))
         results = self._results.reserve(losses.nbytes)
         task = pack_task(
-            self.held[data].record,
+            self.held[data],
             stretch.order,
             stretch.settings,
             rows=self._order_rows(stretch.order),
@@ -210,7 +224,7 @@ class CudaEngine(Engine):
         program = self._program(plan)
         with self.holding(data):
             task = pack_task(
-                self.held[data].record,
+                self.held[data],
                 order,
                 settings or Settings(),
                 rows=self._order_rows(order),

@@ -93,7 +93,7 @@ class Lanes(Places):
         if rows is not None and id(rows) not in self._rows:
             self._rows[id(rows)] = rows, self.engine.uploads.acquire(rows)
         address = 0 if rows is None else self._rows[id(rows)][1]
-        return pack_task(self.engine.held[data].record, order, settings, rows=address, **others)
+        return pack_task(self.engine.held[data], order, settings, rows=address, **others)
 
     def start(self, courses: Mapping[int, Course]) -> Callable[[], dict[int, Array]]:
         plan, steps_done, texture = self.plan, self._state.steps, self.engine.texture(self.plan)

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from densekit._io import spool
 from densekit._io.tables import reading, values
 from densekit._io.tables.source import shown
 from densekit._typing import Array
@@ -12,7 +13,7 @@ from densekit._typing import Array
 
 def read(path: Path, target: str | None) -> tuple[Array, Array | None, tuple[str, ...] | None]:
     """The features, the targets, and the features' names if the file gives them."""
-    table = reading.read_frame(path, reading.Options(), stacklevel=4)
+    table = reading.read_frame(path, reading.Options(), stacklevel=4, spools=True)
     frame, y = table.frame, None
     if (target := table.target if target is None else target) is not None:
         y = _targets(frame.pop(reading.find_column(list(frame), target, str(path))), path)
@@ -27,12 +28,24 @@ def read(path: Path, target: str | None) -> tuple[Array, Array | None, tuple[str
                 "TabularClassifier or TabularRegressor."
             )
     names = tuple(frame) if table.has_header else None
-    return np.array(frame.to_numpy(), order="C"), y, names
+    kinds = (
+        _numbers(c[:1]).dtype if not c.hasnans else _numbers(c).dtype for _, c in frame.items()
+    )
+    dtype = np.result_type(*kinds)
+
+    def rows_of(rows: slice) -> Array:
+        return np.stack([_numbers(c) for _, c in frame.iloc[rows].items()], axis=1, dtype=dtype)
+
+    return spool.assembled(frame.shape, dtype, rows_of), y, names
+
+
+def _numbers(column: pd.Series) -> Array:
+    return np.asarray(column.to_numpy(na_value=np.nan) if column.hasnans else column.to_numpy())
 
 
 def _targets(column: pd.Series, path: Path) -> Array:
     if column.dtype.kind in "iuf":
-        return column.to_numpy(copy=True)
+        return np.array(_numbers(column))
     if (missing := column.isna()).any():
         raise ValueError(
             f"The target {column.name!r} of {path} is missing in row {missing.argmax():,} (from "

@@ -1,5 +1,6 @@
 """Reads Parquet files, through pyarrow."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +20,7 @@ def source(file: IO[bytes], path: Path) -> Source:
         facts, names = reader.metadata, reader.schema_arrow.names
         size = sum(facts.row_group(i).total_byte_size for i in range(facts.num_row_groups))
     limits.check_columns(facts.num_columns, path)
-    limits.check_unpacked(size, file.seek(0, 2), path)
+    limits.check_unpacked(size, file.seek(0, 2), path, sys.maxsize)  # it is read in pieces
     kept = [place for place, name in enumerate(names) if not name.startswith("__index_level_")]
 
     def pieces(notes: list[str]) -> Iterator[pd.DataFrame]:

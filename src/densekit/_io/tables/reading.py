@@ -8,12 +8,12 @@ from typing import IO
 
 import pandas as pd
 
-from densekit._io import limits
-from densekit._io.tables import delimited, formats, parquet, records, unpacking, workbook
+from densekit._io import limits, spool
+from densekit._io.tables import delimited, formats, parquet, records, spooling, unpacking, workbook
 from densekit._io.tables.formats import is_table
 from densekit._io.tables.names import find_column
 from densekit._io.tables.source import Options, Source, Table
-from densekit._io.tables.survey import Survey
+from densekit._io.tables.survey import Choice, Survey
 from densekit._io.tables.text import Text
 
 __all__ = ["Options", "Table", "find_column", "is_table", "read", "read_table", "stream"]
@@ -64,9 +64,9 @@ def read_table(
     return table.frame
 
 
-def read_frame(path: Path, options: Options, stacklevel: int) -> Table:
+def read_frame(path: Path, options: Options, stacklevel: int, *, spools: bool = False) -> Table:
     """For callers in Python: the frame holds every column, and the notes are a warning."""
-    table = read(path, options)
+    table = read(path, options, spools=spools)
     if table.matrix is not None:
         raise ValueError(
             f"{path} has indices up to {table.matrix.shape[1] - 1:,}, which is too wide for a data "
@@ -77,32 +77,56 @@ def read_frame(path: Path, options: Options, stacklevel: int) -> Table:
     return table
 
 
-def read(path: Path, options: Options, kinds: Mapping[str, str] | None = None) -> Table:
-    """The whole table. `kinds` makes a column a "number", a "date" or "text", by its name."""
+def read(
+    path: Path, options: Options, kinds: Mapping[str, str] | None = None, *, spools: bool = False
+) -> Table:
+    """The whole table. `kinds` makes a column a "number", a "date" or "text", by its name.
+
+    If it `spools`, a large one is kept in a file.
+    """
+    spools = spools and spooling.is_possible()
     with unpacking.unpacked(path) as file:
         if (format := formats.find(file, path, options)) == "libsvm":
             from densekit._io.tables import libsvm  # slow to import
 
             return libsvm.read(Text(file, path, options.encoding), kinds or {})
         source = _source(file, path, format, options)
-        limits.check_cells(*source.shape, path)
+        if not spools:
+            limits.check_cells(*source.shape, path)
         survey, notes = Survey(path, source, options, kinds or {}), list(source.notes)
         # Each piece is converted by what is known so far, which is seldom overturned.
-        frames, used = [], []
+        frames, used, is_spooled = list[pd.DataFrame](), [], False
         for piece in source.pieces(notes):
-            limits.check_cells(survey.rows + len(piece), piece.shape[1], path)
+            rows, width = survey.rows + len(piece), piece.shape[1]
+            is_spooled = spools and spool.is_large(4 * max(rows, source.shape[0]) * width)
             cells = survey.add(piece)
+            if is_spooled:
+                frames.clear()
+                continue
+            limits.check_cells(rows, width, path)
             used.append(survey.choices())
             frames.append(survey.convert(piece, cells, used[-1]))
         choices = survey.settle()
-        if stale := [place for place, early in enumerate(used) if early != choices]:
-            for place, piece in zip(range(stale[-1] + 1), source.pieces([]), strict=False):
+        if is_spooled:
+            frame = spooling.spooled(_settled(source, survey, choices))
+        else:
+            stale = [place for place, early in enumerate(used) if early != choices]
+            for place, piece in zip(
+                range(max(stale, default=-1) + 1), source.pieces([]), strict=False
+            ):
                 if used[place] != choices:
                     frames[place] = survey.convert(piece, survey.examine(piece), choices)
-    frame = survey.finish(pd.concat(frames, ignore_index=True), choices)
+            frame = survey.finish(pd.concat(frames, ignore_index=True), choices)
     notes += survey.notes(choices)
     description, habits = survey.description(choices), survey.habits(choices)
-    return Table(frame, notes, description, source.has_header, habits=habits)
+    return Table(frame, notes, description, source.has_header, habits=habits, is_spooled=is_spooled)
+
+
+def _settled(
+    source: Source, survey: Survey, choices: Mapping[str, Choice]
+) -> Iterator[pd.DataFrame]:
+    for piece in source.pieces([]):
+        yield survey.finish(survey.convert(piece, survey.examine(piece), choices), choices)
 
 
 def stream(path: Path, options: Options, kinds: Mapping[str, str] | None = None) -> Iterator[Table]:
@@ -123,8 +147,7 @@ def stream(path: Path, options: Options, kinds: Mapping[str, str] | None = None)
         choices = survey.settle()
         notes += survey.notes(choices)
         description = survey.description(choices)
-        for piece in source.pieces([]):
-            frame = survey.finish(survey.convert(piece, survey.examine(piece), choices), choices)
+        for frame in _settled(source, survey, choices):
             yield Table(frame, notes, description, source.has_header)
             notes = []
 

@@ -76,6 +76,8 @@ class Table:
     target: str | None = None
     matrix: "csr_array | None" = None
     habits: dict[str, int] = field(default_factory=dict)
+    #: Whether the frame lies in a file, so that a copy of most of its rows may not fit in memory.
+    is_spooled: bool = False
 
 
 @dataclass

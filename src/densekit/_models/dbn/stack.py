@@ -69,7 +69,7 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         By default 0.1, and a tenth of that for Gaussian or Poisson visible units.
     method, k, centered, batch_size, schedule, momentum, l2
         As for `RBM`, for every layer.
-    verbose, random_state, device, precision
+    verbose, random_state, device, precision, max_data_memory
         As for `RBM`.
 
     Attributes
@@ -121,6 +121,7 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
         random_state: Seed = None,
         device: str = "auto",
         precision: str = "auto",
+        max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

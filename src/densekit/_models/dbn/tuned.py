@@ -68,6 +68,7 @@ class _Pretrained:
             learning_rate=lowest_rate(rate, visible),
             schedule="linear",
             **{name: getattr(self, name) for name in ("verbose", "device", "precision")},
+            max_data_memory=self.max_data_memory,
         )
         layers = train_layers(lowest, weights.widths[1:-1], X, row_weights, random, rate)
         for depth, rbm in enumerate(layers):
@@ -121,6 +122,7 @@ class DBNClassifier(_Pretrained, MLPClassifier):
         random_state: Seed = None,
         device: str = "auto",
         precision: str = "auto",
+        max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
 
@@ -163,6 +165,7 @@ class DBNRegressor(_Pretrained, MLPRegressor):
         random_state: Seed = None,
         device: str = "auto",
         precision: str = "auto",
+        max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

@@ -109,6 +109,8 @@ device : {"auto", "cpu", "cuda", "cuda:N", "reference"}, default="auto"
     "auto" takes a GPU if there is one and the job is worth the second that CUDA needs to start.
 precision : {"auto", "float64", "float32", "tf32", "bf16"}, default="auto"
     "auto" is the type of X on the CPU, TF32 on a GPU, and float64 for "lbfgs" and "reference".
+max_data_memory : int or None, default=None
+    The most bytes of training data to hold at once. Larger data streams, in shuffled blocks.
 """
 
 ATTRIBUTES = """\

@@ -95,6 +95,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         n_models: int = 1,
         device: str = "auto",
         precision: str = "auto",
+        max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

@@ -11,6 +11,7 @@ from sklearn.utils import check_random_state
 
 from densekit._engines import select
 from densekit._engines.base import Engine
+from densekit._engines.streaming import host_budget
 from densekit._math.optimizers import OPTIMIZERS, Moments
 from densekit._models import inputs
 from densekit._models.base import Interrupted
@@ -210,6 +211,7 @@ class Fitting:
             validation=validation,
             loss_scale=self.loss_scale,
             warm=not self.first,
+            most_bytes=model.max_data_memory,
             asked=() if data is examples.training else self.company.questions(),
         )
         holds = held_by(loop, examples.X, rows)
@@ -245,6 +247,8 @@ class Fitting:
         if not self.model.shuffle:
             return orders.fixed(count, rows)
         keyed = self.device.startswith("cuda") and self.precision != "float64"
+        # scikit-learn's shuffle would read a file at random.
+        keyed |= host_budget([self.examples.training], self.model.max_data_memory) is not None
         return (orders.keyed if keyed else orders.shuffled)(count, rows, self.random)
 
     def _schedule(self, cuts: int) -> Schedule:

@@ -81,6 +81,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):
         n_models: int = 1,
         device: str = "auto",
         precision: str = "auto",
+        max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

@@ -55,6 +55,8 @@ class BernoulliRBM(BaseRBM):
         Seeds the initial weights, which are scikit-learn's, and the chains.
     device : {"auto", "cpu", "cuda", "cuda:N", "reference"}, default="auto"
     precision : {"auto", "float64", "float32", "tf32", "bf16"}, default="auto"
+    max_data_memory : int or None, default=None
+        The most bytes of training data to hold at once. Larger data streams, in shuffled blocks.
 
     Attributes
     ----------
@@ -95,6 +97,7 @@ class BernoulliRBM(BaseRBM):
         random_state: int | np.random.RandomState | None = None,
         device: str = "auto",
         precision: str = "auto",
+        max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

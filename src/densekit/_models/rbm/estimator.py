@@ -98,6 +98,8 @@ class RBM(BaseRBM):
     device : {"auto", "cpu", "cuda", "cuda:N", "reference"}, default="auto"
     precision : {"auto", "float64", "float32", "tf32", "bf16"}, default="auto"
         Free energies, pseudo-likelihoods and the exact partition function are always float64.
+    max_data_memory : int or None, default=None
+        The most bytes of training data to hold at once. Larger data streams, in shuffled blocks.
 
     Attributes
     ----------
@@ -165,6 +167,7 @@ class RBM(BaseRBM):
         random_state: Seed = None,
         device: str = "auto",
         precision: str = "auto",
+        max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

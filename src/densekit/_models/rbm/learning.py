@@ -31,6 +31,7 @@ class Arguments:
 
     batch_size: int
     learning_rate: float
+    max_data_memory: float | None
     method = "pcd"
     k = 1
     centered = False
@@ -103,6 +104,7 @@ class Learning:
             history=History(),
             observer=self.observer or Observer(),
             gauge=self._measure,
+            most_bytes=arguments.max_data_memory,
         )
         job = Job(*choice, loop, held_by(loop, self.data.X))
         yield [job]

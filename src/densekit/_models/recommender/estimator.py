@@ -50,7 +50,7 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
         With "users", the two swap roles. That is smaller where users far outnumber items.
     k, n_iter, batch_size, learning_rate, schedule, momentum, l2
         As for `RBM` with method="cd".
-    verbose, random_state, device, precision
+    verbose, random_state, device, precision, max_data_memory
         As for `RBM`.
 
     Attributes
@@ -104,6 +104,7 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
         random_state: Seed = None,
         device: str = "auto",
         precision: str = "auto",
+        max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
 

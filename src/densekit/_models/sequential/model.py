@@ -49,6 +49,8 @@ class Sequential(Structure):
     device : {"auto", "cpu", "cuda", "cuda:N", "reference"}, default="auto"
     precision : {"auto", "float64", "float32", "tf32", "bf16"}, default="auto"
         Weights are float32, unless this is "float64", or "auto" on the reference engine.
+    max_data_memory : int or None, default=None
+        The most bytes of training data to hold at once. Larger data streams, in shuffled blocks.
     random_state : int, RandomState or None, default=None
         Seeds the initial weights, the shuffles and dropout.
 
@@ -69,6 +71,7 @@ class Sequential(Structure):
     """
 
     engine_: str
+    max_data_memory: float | None = None
 
     def __init__(
         self,
@@ -78,7 +81,9 @@ class Sequential(Structure):
         device: str = "auto",
         precision: str = "auto",
         random_state: int | np.random.RandomState | None = None,
+        max_data_memory: float | None = None,
     ) -> None:
+        self.max_data_memory = max_data_memory
         self.device, self.precision, self.random_state = device, precision, random_state
         self._check_choice()
         self._keeper = EngineKeeper()
@@ -88,6 +93,8 @@ class Sequential(Structure):
 
     def _check_choice(self) -> None:
         select.gpu_ordinal(self.device)
+        if self.max_data_memory is not None:
+            parts.check_number(self.max_data_memory, "max_data_memory", zero=False)
         if self.precision not in select.PRECISIONS:
             raise ValueError(
                 f"precision must be one of {select.PRECISIONS}, not {self.precision!r}."
@@ -351,6 +358,7 @@ class Sequential(Structure):
             "device": self.device,
             "precision": self.precision,
             "random_state": seed,
+            "max_data_memory": self.max_data_memory,
         }
 
     @classmethod

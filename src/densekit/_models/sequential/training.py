@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from densekit._engines.base import DeviceError, Engine
+from densekit._engines.streaming import streamed
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._models.devices import EngineKeeper
 from densekit._models.sequential import resuming, running
@@ -61,7 +62,7 @@ class Training:
         """While it lasts, an engine has the weights. An error or Ctrl-C keeps the work so far."""
         model, rule = self.model, self.optimizer._rule()[0]
         with model._engine(self.first, passes, keeper) as engine:
-            self.engine: Engine = engine
+            self.engine: Engine = streamed(engine, [self.first.data], model.max_data_memory)
             engine.require_room(OPTIMIZERS[rule].slots)
             state = State.fresh(self.first.lowered.flat(engine.dtype)[None], rule)
             kept = self.compiled

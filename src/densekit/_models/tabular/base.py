@@ -70,6 +70,7 @@ class BaseTabular(Model):
         random_state: int | np.random.RandomState | None = None,
         device: str = "auto",
         precision: str = "auto",
+        max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
 
@@ -145,7 +146,7 @@ class BaseTabular(Model):
         return sum(job.seconds for job in jobs), [*found, *self._record(loops)]
 
     def _read(self, X: Any, y: Any, weights: Any) -> tuple[Dataset, dict[str, Any], list[Warning]]:
-        X, unread = reading.learn_features(self, X)
+        X, unread = reading.learn_features(self, X, weights)
         weights = inputs.check_weights(weights, X.shape[0])
         data = Dataset(
             X, self._learn_targets(reading.targets(self, y, X.shape[0]), weights), weights

@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_array
 from densekit._io.limits import MOST_COLUMNS
 from densekit._io.tables import values
 from densekit._models import inputs
+from densekit._typing import Array
 
 #: The kinds that a model uses, each with the type that a reader should give it.
 USED = {"number": "number", "category": "text", "date": "date"}
@@ -68,6 +69,17 @@ def distinct(frame: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
+def taken(frame: pd.DataFrame, rows: Array) -> pd.DataFrame:
+    """Some rows, in rising order. Asked for all at once, Arrow would join each column's pieces."""
+    step = max(1, 4_000_000 // frame.shape[1])
+    if len(frame) <= step:
+        return frame.iloc[rows]
+    parts = np.split(rows, np.searchsorted(rows, range(step, len(frame), step)))
+    return pd.concat(
+        frame.iloc[i * step : (i + 1) * step].iloc[part % step] for i, part in enumerate(parts)
+    )
+
+
 def is_spelt(column: pd.Series) -> bool:
     """Whether a file would hold it as something other than plain numbers or dates."""
     return column.dtype.kind not in "iufM" or values.zone_of(column) is not None
@@ -97,8 +109,8 @@ def _names_an_identifier(name: str) -> bool:
     )
 
 
-def kind_of(name: str, column: pd.Series, *, first: bool) -> str:
-    """`column` has been `typed`. Only a table's `first` is an identifier just for counting up."""
+def kind_of(name: str, column: pd.Series, most: int) -> str:
+    """`column` has been `typed`. It is an identifier if it counts up to about `most`, or less."""
     present = column.dropna()
     count, rows = present.nunique(), len(present)
     if count + (rows < len(column)) < 2:
@@ -111,8 +123,8 @@ def kind_of(name: str, column: pd.Series, *, first: bool) -> str:
         whole = column.dtype.kind != "m" and (numbers == np.round(numbers)).all()
         if whole and _names_an_identifier(name):
             return "identifier" if varied else "category"
-        counts = whole and first and varied and count == rows and numbers.min() in range(10)
-        dense = counts and np.ptp(numbers) < 1.5 * rows and present.is_monotonic_increasing
+        counts = whole and varied and count == rows and numbers.min() in range(10)
+        dense = counts and np.ptp(numbers) < 1.5 * most and present.is_monotonic_increasing
         return "identifier" if dense else "number"
     if count > _FEW_VALUES and _are_amounts(present.iloc[:2000]):
         return "number"

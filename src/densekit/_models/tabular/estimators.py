@@ -40,6 +40,8 @@ _DOC = """
     device : {"auto", "cpu", "cuda", "cuda:N", "reference"}, default="auto"
     precision : {"auto", "float64", "float32", "tf32", "bf16"}, default="auto"
         "auto" is float32 on the CPU, and TF32 on a GPU.
+    max_data_memory : int or None, default=None
+        The most bytes of training data to hold at once. Larger data streams, in shuffled blocks.
 
     Attributes
     ----------

@@ -31,7 +31,7 @@ _SHARES, _LEAST_HELD, _MOST_HELD = 8, 16, 20_000
 _STEPS, _LEAST_EPOCHS, _MOST_EPOCHS = 6000, 5, 150
 _MOMENTS = Moments(0.9, 0.95, 1e-8)
 #: The spread of a category's first entry, and the entries' L1 penalty times the root of the rows.
-_CATEGORY_SPREAD, _LASSO = 0.3, 0.2
+_CATEGORY_SPREAD, _LASSO = 0.3, 0.3
 
 
 def with_lasso(network: Stack, rows: int) -> Stack:
@@ -102,6 +102,7 @@ class Members:
                 ),
                 history=History(),
                 observer=chorus,
+                most_bytes=model.max_data_memory,
                 validation=validation if held else None,
             )
             jobs.append(Job(network, *choice, loop, held_by(loop, own)))

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import sparse
 from sklearn.utils.validation import column_or_1d
 
+from densekit._io import spool
 from densekit._io.tables import values
 from densekit._models import inputs
 from densekit._models.tabular import columns, encoding
@@ -15,6 +16,8 @@ from densekit._typing import Array
 
 if TYPE_CHECKING:
     from densekit._models.tabular.base import BaseTabular
+
+_SAMPLE_CELLS, _LEAST_SAMPLE = 10_000_000, 10_000
 
 
 def targets(model: "BaseTabular", y: Any, rows: int) -> Array:
@@ -44,7 +47,7 @@ def targets(model: "BaseTabular", y: Any, rows: int) -> Array:
     return column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
 
 
-def learn_features(model: "BaseTabular", X: Any) -> tuple[Any, Counter[str]]:
+def learn_features(model: "BaseTabular", X: Any, weights: Any) -> tuple[Any, Counter[str]]:
     """Sets what the model knows of its columns, and encodes them."""
     model.column_kinds_, model._parts_learnt = {}, []
     model._sparse_columns = model._sparse_scales = None
@@ -64,8 +67,9 @@ def learn_features(model: "BaseTabular", X: Any) -> tuple[Any, Counter[str]]:
     model.n_features_in_ = columns.distinct(frame).shape[1]
     if named:
         model.feature_names_in_ = frame.columns.to_numpy(object)
-    kinds = _kinds(frame, model.column_kinds or {}, named)
-    model._parts_learnt = encoding.learn(frame, kinds)
+    some = _sample(frame, inputs.check_weights(weights, len(frame)))
+    kinds = _kinds(some, model.column_kinds or {}, len(frame) * named)
+    model._parts_learnt = encoding.learn(some, kinds)
     idle = kinds.keys() - {part["column"] for part in model._parts_learnt}
     model.column_kinds_ = {
         name: "constant" if name in idle and kind in columns.USED else kind
@@ -77,10 +81,32 @@ def learn_features(model: "BaseTabular", X: Any) -> tuple[Any, Counter[str]]:
             f"No column is left to learn from, in {len(frame):,} sample(s). "
             f"{' '.join(model.notes_)} column_kinds can say what a column is."
         )
-    return encoding.encode(frame, model._parts_learnt)
+    X, unread = _encoded(frame, model._parts_learnt)
+    # A category may be absent from the sample.
+    return X, Counter({name: n for name, n in unread.items() if kinds[name] != "category"})
 
 
-def _kinds(frame: pd.DataFrame, given: dict[Any, str], named: bool) -> dict[str, str]:
+def _sample(frame: pd.DataFrame, weights: Array | None) -> pd.DataFrame:
+    """The rows that preprocessing is learnt from: those of any weight, or some of very many."""
+    rows = np.arange(len(frame)) if weights is None else np.flatnonzero(weights)
+    if len(rows) > (most := max(_LEAST_SAMPLE, _SAMPLE_CELLS // frame.shape[1])):
+        rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
+    return frame if len(rows) == len(frame) else columns.taken(frame, rows)
+
+
+def _encoded(frame: pd.DataFrame, parts: list[encoding.Part]) -> tuple[Array, Counter[str]]:
+    (passed, sizes), unfamiliar = encoding.shape_of(parts), Counter[str]()
+
+    def rows_of(rows: slice) -> Array:
+        X, counts = encoding.encode(frame.iloc[rows], parts)
+        unfamiliar.update(counts)
+        return X
+
+    return spool.assembled((len(frame), passed + len(sizes)), np.float32, rows_of), unfamiliar
+
+
+def _kinds(frame: pd.DataFrame, given: dict[Any, str], count: int) -> dict[str, str]:
+    """A first column may be an identifier for counting up to about `count`."""
     if unknown := {kind for kind in given.values() if kind not in (*columns.USED, "ignore")}:
         raise ValueError(
             f'column_kinds takes "number", "category", "date" and "ignore", not {unknown.pop()!r}.'
@@ -96,8 +122,8 @@ def _kinds(frame: pd.DataFrame, given: dict[Any, str], named: bool) -> dict[str,
         elif isinstance(column.dtype, pd.CategoricalDtype):
             kinds[name] = "category" if column.nunique(dropna=False) > 1 else "constant"
         else:
-            first = named and place == 0 and frame.shape[1] > 1
-            kinds[name] = columns.kind_of(name, values.typed(column), first=first)
+            most = count * (place == 0 and frame.shape[1] > 1)
+            kinds[name] = columns.kind_of(name, values.typed(column), most)
     return kinds
 
 
@@ -115,7 +141,7 @@ def features(model: "BaseTabular", X: Any) -> tuple[Any, Counter[str]]:
     else:
         _check_width(model, frame.shape[1])
         frame = frame.set_axis(list(model.column_kinds_), axis=1)
-    return encoding.encode(frame, model._parts_learnt)
+    return _encoded(frame, model._parts_learnt)
 
 
 def _scaled(X: sparse.csr_array, used: Array, scales: Array) -> sparse.csr_array:

@@ -1,0 +1,110 @@
+"""Trains on data that an engine cannot hold: it holds one window while the next is being loaded."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import final
+
+import numpy as np
+
+from densekit._engines.base import Engine, host_bytes
+from densekit._engines.forwarding import Forwarding
+from densekit._io.spool import is_mapped
+from densekit._plan.inputs import Dataset, DeviceArray, Order, Stretch
+from densekit._plan.primitives import Plan
+from densekit._plan.windows import Window, Windows, arrays_of
+from densekit._typing import Array
+
+_HOST_BUDGET, _DEVICE_BUDGET = 512 << 20, 2 << 30
+#: Under this size it is not worth asking a GPU whether the data fits.
+_SMALL_BYTES = 64 << 20
+
+
+def _size(datasets: Sequence[Dataset]) -> int:
+    return sum({id(a): a.nbytes for data in datasets for a in arrays_of(data)}.values())
+
+
+def host_budget(datasets: Sequence[Dataset], cap: float | None) -> int | None:
+    """The bytes for two windows, if the data is over its cap or is a file too large to cache."""
+    if isinstance(datasets[0].X, DeviceArray):
+        return None
+    if cap is not None and _size(datasets) > cap:
+        return int(cap)
+    uncached = is_mapped(datasets[0].X) and _size(datasets) > host_bytes() / 2
+    return _HOST_BUDGET if uncached else None
+
+
+def streamed(engine: Engine, datasets: Sequence[Dataset], cap: float | None) -> Engine:
+    """The engine itself, if it can hold the data. The first data set is the one to train on."""
+    budget = host_budget(datasets, cap)
+    asks = budget is None and engine.on_gpu and not isinstance(datasets[0].X, DeviceArray)
+    if asks and (size := _size(datasets)) > _SMALL_BYTES and size > 0.75 * engine.free_bytes():
+        # A power of two, so that the order of rows seldom depends on what else is on the GPU.
+        budget = min(_DEVICE_BUDGET, 1 << (engine.free_bytes() // 4).bit_length() >> 1)
+    return engine if budget is None else Streamed(engine, budget)
+
+
+@final
+class Streamed(Forwarding):
+    """Rows to score are read from the host, a piece at a time, as for any prediction."""
+
+    def __init__(self, inner: Engine, budget: int) -> None:
+        super().__init__(inner)
+        self._budget = budget
+        self._windows: Windows | None = None
+        self._given: Order | None = None
+        self._sorted: tuple[Array, Array] | None = None
+
+    @contextmanager
+    def holding(self, *datasets: Dataset) -> Iterator[None]:
+        #: The windows that are in the two slots, or on their way there, by their numbers.
+        self._loads: dict[int, Future[tuple[Window, Dataset]]] = {}
+        self._windows = None
+        with closing(self.inner.loader()) as self._loader, ThreadPoolExecutor(1) as self._thread:
+            yield
+
+    def _train(self, plan: Plan, data: Dataset, stretch: Stretch) -> Array:
+        windows, losses, done = self._cut(plan, data, stretch.order), [], 0
+        steps = windows.size * stretch.order.steps // plan.batch
+        while done < len(stretch.rates):
+            number, first = divmod(stretch.first + done, steps)
+            rates = stretch.rates[done : done + steps - first]
+            losses += self._within(
+                windows, number, plan, replace(stretch, first=first, rates=rates)
+            )
+            done += len(rates)
+        return np.concatenate(losses)
+
+    def _cut(self, plan: Plan, data: Dataset, order: Order) -> Windows:
+        given = self._given
+        if self._windows and given and self._windows.data is data and _same(given, order):
+            return self._windows
+        row_bytes, self._given = _size([data]) / len(data), order
+        if not (batches := int(self._budget / 2 / row_bytes) // plan.batch):
+            raise ValueError(
+                f"Two batches of the data take {2 * row_bytes * plan.batch:,.0f} bytes, but the "
+                f"limit is {self._budget:,}. Raise max_data_memory, or use a smaller batch."
+            )
+        if order.key is not None and order.rows is not None:
+            if self._sorted is None or self._sorted[0] is not order.rows:
+                self._sorted = order.rows, np.sort(order.rows)
+            order = replace(order, rows=self._sorted[1])
+        self._loads, self._windows = {}, Windows(data, order, batches * plan.batch // order.steps)
+        return self._windows
+
+    def _within(self, windows: Windows, number: int, plan: Plan, steps: Stretch) -> list[Array]:
+        def load(number: int) -> tuple[Window, Dataset]:
+            window = windows[number]
+            return window, self._loader.load(window, number % 2)
+
+        wanted = range(number, min(number + 2, len(windows)))
+        self._loads = {n: self._loads[n] for n in wanted if n in self._loads}
+        self._loads |= {n: self._thread.submit(load, n) for n in wanted if n not in self._loads}
+        window, part = self._loads[number].result()
+        with self._loader.using(part):
+            return self.inner.train(plan, part, [replace(steps, order=window.order)])
+
+
+def _same(one: Order, other: Order) -> bool:
+    return one.rows is other.rows and (one.count, one.key) == (other.count, other.key)
