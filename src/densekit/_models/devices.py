@@ -1,11 +1,13 @@
 """The engine that a model keeps between calls."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from densekit._engines import select
 from densekit._engines.base import Engine
+from densekit._engines.forks import freed_in_child
 from densekit._plan.network import Architecture
 
 
@@ -17,7 +19,7 @@ class EngineKeeper:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._process = freed_in_child(threading.RLock()), os.getpid()
         self._key: tuple[Architecture, str, str] | None = None
         self._engine: Engine | None = None
         #: The name of the engine that was last handed out.
@@ -35,6 +37,7 @@ class EngineKeeper:
             if self._engine is None or key != self._key:
                 self.close()
                 self._engine, self._key = select.open_engine(*key), key
+                self._process = os.getpid()
             self.last_used = self._engine.name
             try:
                 yield self._engine
@@ -45,7 +48,7 @@ class EngineKeeper:
     def close(self) -> None:
         with self._lock:
             engine, self._engine = self._engine, None
-            if engine is not None:
+            if engine is not None and os.getpid() == self._process:  # or else it is the parent's
                 engine.close()
 
 

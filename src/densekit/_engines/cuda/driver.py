@@ -20,7 +20,9 @@ from cuda.bindings import driver as cu
 
 from densekit._engines.base import DeviceError, too_large
 from densekit._engines.cuda import jit, lookup
+from densekit._engines.cuda.pinned import Pinned
 from densekit._engines.cuda.tuning import THREADS
+from densekit._engines.forks import freed_in_child
 from densekit._typing import Array
 
 if TYPE_CHECKING:
@@ -28,7 +30,13 @@ if TYPE_CHECKING:
 
 _OLDEST_DRIVER, _OLDEST_ARCH = 13000, 75
 _devices: dict[int, "Device"] = {}
-_opening = threading.Lock()
+_opening = freed_in_child(threading.Lock())
+#: The process that has started CUDA, or is starting it.
+_starter: int | None = None
+_FORKED = (
+    "CUDA was started before this process was forked, and cannot be used in it. "
+    'Start worker processes with the "spawn" method.'
+)
 
 
 def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -47,14 +55,33 @@ def _launch_config(blocks: int, shared_bytes: int, stream: Any, lanes: int = 1) 
     return config
 
 
+def _check_process() -> None:
+    """Comes before any call of the driver, whose own locks a forked child may wait on for ever."""
+    if _starter is not None and os.getpid() != _starter:
+        raise DeviceError(_FORKED)
+
+
+def _start() -> None:
+    global _starter
+    _check_process()
+    before, _starter = _starter, os.getpid()
+    try:
+        (status,) = cu.cuInit(0)
+    except RuntimeError as error:
+        _starter = before
+        raise DeviceError("no NVIDIA driver is installed.") from error
+    if status == cu.CUresult.CUDA_SUCCESS:
+        return
+    _starter = before
+    reason = f"the NVIDIA driver found no usable GPU: cuInit failed with {status.name}."
+    if status == cu.CUresult.CUDA_ERROR_NOT_INITIALIZED:  # another library may have started it
+        reason += f" Most likely, {_FORKED}"
+    raise DeviceError(reason)
+
+
 def device_count() -> int:
     """The number of GPUs. Raises `DeviceError`, with the reason, if none can be used."""
-    try:
-        _checked(cu.cuInit, 0)
-    except DeviceError as error:
-        raise DeviceError(f"the NVIDIA driver found no usable GPU: {error}") from error
-    except RuntimeError as error:
-        raise DeviceError("no NVIDIA driver is installed.") from error
+    _start()
     if (version := _checked(cu.cuDriverGetVersion)) < _OLDEST_DRIVER:
         raise DeviceError(
             f"the NVIDIA driver supports CUDA {version // 1000}.{version % 1000 // 10}, but "
@@ -65,16 +92,16 @@ def device_count() -> int:
 
 def has_started() -> bool:
     """Whether this process has already paid for starting CUDA."""
-    return any(device.started for device in _devices.values())
+    return any(device.started for device in list(_devices.values()))
 
 
 def get_device(ordinal: int) -> "Device":
+    _check_process()
     with _opening:
         if ordinal not in _devices:
             if ordinal >= (count := device_count()):
                 raise DeviceError(f"there is no GPU {ordinal}: this machine has {count}.")
             _devices[ordinal] = Device(ordinal)
-        _devices[ordinal].check_process()
         return _devices[ordinal]
 
 
@@ -136,16 +163,9 @@ class Device:
         reading.filterMode = cu.CUfilter_mode.CU_TR_FILTER_MODE_LINEAR
         return int(self.call(cu.cuTexObjectCreate, resource, reading, None))
 
-    def check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise DeviceError(
-                "CUDA was started before this process was forked, and cannot be used in it. "
-                'Start worker processes with the "spawn" method.'
-            )
-
     @contextmanager
     def current(self) -> Iterator[None]:
-        self.check_process()
+        _check_process()
         _checked(cu.cuCtxPushCurrent, self._context)
         try:
             yield
@@ -157,6 +177,7 @@ class Device:
             return _checked(function, *arguments)
 
     def is_current(self) -> bool:
+        _check_process()
         status, context = cu.cuCtxGetCurrent()
         return not status and int(context) == int(self._context)
 
@@ -178,11 +199,15 @@ class Device:
     def allocate(self, size: int, purpose: str) -> "Allocation":
         return Allocation(self, size, purpose)
 
+    def pinned(self, size: int) -> Pinned:
+        return Pinned(self, size)
+
     def stream(self) -> "Stream":
         return Stream(self)
 
     def kernels(self, wanted: Sequence[tuple[str, str, int]]) -> list[Any]:
         """A kernel for each (source, name, shared bytes). New ones compile in parallel."""
+        _check_process()
         missing = [entry for entry in wanted if entry[:2] not in self._kernels]
         if missing:
             with ThreadPoolExecutor(jit.compile_threads()) as pool:
@@ -213,6 +238,7 @@ class Device:
 
         def launch(stream: int, *addresses: int) -> None:
             nonlocal last_stream
+            _check_process()
             with lock:
                 write(argument, 0, *addresses)
                 if stream != last_stream:

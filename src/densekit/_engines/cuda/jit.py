@@ -11,11 +11,16 @@ from pathlib import Path
 from cuda.bindings import nvrtc
 
 from densekit._engines.base import DeviceError
+from densekit._engines.forks import freed_in_child
 from densekit._io.files import cache_directory, replacing
 
 HEADERS = Path(__file__).parents[2] / "_native"
 _DIGEST_BYTES = 32
-_importing = threading.Lock()
+_importing = freed_in_child(threading.Lock())
+#: A lock for each kernel, so that threads that drive several GPUs compile it once.
+_compiling: dict[str, "threading.Lock"] = {}
+#: A missing home folder and a loop of links are each a `RuntimeError`.
+_CACHE_ERRORS = (OSError, RuntimeError)
 
 
 def architecture(arch: int) -> str:
@@ -61,17 +66,26 @@ def compile_source(source: str, arch: int) -> tuple[bytes, str]:
 def cubin(source: str, arch: int) -> bytes:
     """Compiled code, from the cache if a whole copy is there."""
     key = hashlib.sha256(_toolchain() + f"{arch}\n{source}".encode()).hexdigest()
-    path = cache_directory() / "kernels" / f"{key[:40]}.cubin"
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
-    code, _ = compile_source(source, arch)
-    with suppress(OSError):  # a cache that cannot be written costs only time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, durable=False) as temporary:
-            temporary.write_bytes(hashlib.sha256(code).digest() + code)
+    with _compiling.setdefault(key, freed_in_child(threading.Lock())):
+        with suppress(*_CACHE_ERRORS):
+            stored = _path(key).read_bytes()
+            if _checksum(key, stored[_DIGEST_BYTES:]) == stored[:_DIGEST_BYTES]:
+                return stored[_DIGEST_BYTES:]
+        code, _ = compile_source(source, arch)
+        with suppress(*_CACHE_ERRORS):  # a cache that cannot be written costs only time
+            _path(key).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(_path(key), durable=False) as temporary:
+                temporary.write_bytes(_checksum(key, code) + code)
     return code
+
+
+def _path(key: str) -> Path:
+    return cache_directory() / "kernels" / f"{key[:40]}.cubin"
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    """With the key in it, a whole file under another's name is not taken for that kernel."""
+    return hashlib.sha256(key.encode() + code).digest()
 
 
 def compile_threads() -> int:
