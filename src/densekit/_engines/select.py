@@ -3,6 +3,9 @@
 import importlib.util
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -24,6 +27,7 @@ _NO_EXTRA = 'the "cuda" extra is not installed (from a checkout: pip install ".[
 _WORTH_STARTING = 1e11
 #: The same for a prediction, in a process that has already started CUDA.
 _WORTH_CALLING = 2e8
+_turn: ContextVar[int] = ContextVar("turn", default=0)
 
 
 def gpu_ordinal(device: str) -> int | None:
@@ -53,19 +57,44 @@ def why_no_gpu(ordinal: int = 0) -> str | None:
     return None if importlib.util.find_spec("nvmath") else _NO_EXTRA
 
 
+def gpu_count() -> int:
+    if why_no_gpu():
+        return 0
+    from densekit._engines.cuda.driver import device_count
+
+    return device_count()
+
+
+@contextmanager
+def taking_gpu(turn: int) -> Iterator[None]:
+    """Within it, "auto" and "cuda" mean that GPU, counting round them again after the last."""
+    token = _turn.set(turn)
+    try:
+        yield
+    finally:
+        _turn.reset(token)
+
+
+def _has_started() -> bool:
+    # Another thread may be in the middle of importing the driver.
+    return getattr(sys.modules.get(_DRIVER), "has_started", bool)()
+
+
 def resolve(
     device: str, precision: str, dtype: np.dtype[Any], flops: float, *, predicting: bool = False
 ) -> tuple[str, str]:
     """Settles "auto" in a device and a precision, for `flops` of work on data of type `dtype`."""
     ordinal = gpu_ordinal(device)
     if device == "auto":
-        started = predicting and _DRIVER in sys.modules and sys.modules[_DRIVER].has_started()
+        started = predicting and _has_started()
         large = flops > (_WORTH_CALLING if started else _WORTH_STARTING)
         if precision in GPU_PRECISIONS and (reason := why_no_gpu()):
             raise DeviceError(f'precision="{precision}" needs an NVIDIA GPU, but {reason}')
         if precision in GPU_PRECISIONS or (large and why_no_gpu() is None):
             ordinal = 0
     if ordinal is not None:
+        if ":" not in device and _turn.get():
+            ordinal = _turn.get() % max(1, gpu_count())
         if precision == "auto":
             precision = "tf32" if _gpu(ordinal, device).arch >= 80 else "float32"
         return f"cuda:{ordinal}", precision

@@ -7,8 +7,15 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, suppress
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    CancelledError,
+    Future,
+    ThreadPoolExecutor,
+    as_completed,
+    wait,
+)
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -23,6 +30,7 @@ from densekit._training.checkpoints import Page, current_page
 from densekit._training.fingerprints import digest
 from densekit._training.loop import Ending, Loop
 from densekit._training.rounds import run_loops
+from densekit._training.spreading import spread
 
 #: Jobs wait for a GPU until they hold this much of the host's memory. Then they run, as a wave.
 _WAVE_BYTES = 2 << 30
@@ -38,6 +46,8 @@ class Job:
     work: Loop | Callable[[Engine], None]
     #: The size of each array that waits with it, by identity.
     holds: dict[int, int] | None = None
+    #: Whether any of the machine's GPUs may run it.
+    movable: bool = False
     #: What ran it, its share of the time, and why it failed.
     engine: str = ""
     seconds: float = 0.0
@@ -51,7 +61,7 @@ class Job:
         X = self.work.data.X
         # A GPU's array has a layout of its own, for which kernels may be specialised.
         form = X if isinstance(X, DeviceArray) else (X.dtype, sparse.issparse(X))
-        return self.device, self.precision, self.work.plan, form
+        return self.device, self.movable, self.precision, self.work.plan, form
 
     def check_checkpoint(self) -> None:
         """Its arguments are known to be the same, but "auto" may have been settled another way."""
@@ -94,15 +104,20 @@ def run_alone(task: Fit[Result], opened: Opener) -> Result:
             return end.value
 
 
-def under(page: Page, task: Task) -> Task:
-    """The task, with its loops' pages under `page`, however it is interleaved with others."""
+def placed(task: Task, page: Page | None, *, movable: bool) -> Task:
+    """The task, with its loops' pages under `page`, however it is interleaved with others.
+
+    If `movable`, its jobs may leave the GPU that they were given for another.
+    """
     error: Exception | None = None
     while True:
         try:
-            with page.opened():
+            with page.opened() if page else nullcontext():
                 jobs = task.throw(error) if error else next(task)
         except StopIteration:
             return
+        for job in jobs:
+            job.movable = movable
         try:
             error = None
             yield jobs
@@ -110,14 +125,17 @@ def under(page: Page, task: Task) -> Task:
             error = thrown
 
 
-def run_together(tasks: Iterable[Task], threads: int | None = None) -> None:
+def run_together(
+    tasks: Iterable[Task], threads: int | None = None, halt: threading.Event | None = None
+) -> None:
     """Advances the tasks on this thread, taking each only when there is room for its jobs.
 
     A job's exception is thrown into its task. One that escapes a task, or Ctrl-C, ends them all.
+    So does `halt`, with a `CancelledError`. It is set on return.
     """
-    threads = min(threads or usable_threads(), usable_threads())
+    threads = threads or usable_threads()
     with ThreadPoolExecutor(threads) as pool:
-        queues = _Queues(pool, threads)
+        queues = _Queues(pool, threads, halt or threading.Event())
         try:
             for task in tasks:
                 queues.advance(task)
@@ -143,8 +161,8 @@ def _perform(engine: Engine, jobs: Sequence[Job], halt: threading.Event | None =
 
 
 class _Queues:
-    def __init__(self, pool: ThreadPoolExecutor, threads: int) -> None:
-        self._pool, self._threads, self.halt = pool, threads, threading.Event()
+    def __init__(self, pool: ThreadPoolExecutor, threads: int, halt: threading.Event) -> None:
+        self._pool, self._threads, self.halt = pool, threads, halt
         #: For each job that has not ended: its task, and all the jobs that the task waits for.
         self.tasks: dict[Job, tuple[Task, list[Job]]] = {}
         self._for_cpu: list[Job] = []
@@ -173,10 +191,9 @@ class _Queues:
     def work(self) -> None:
         """Ends at least one job."""
         if self._for_gpu and (self._bytes > _WAVE_BYTES or not (self._for_cpu or self._running)):
-            wave, self._for_gpu, self._held, self._bytes = self._for_gpu, {}, set(), 0
-            while wave:
-                self._run(jobs := wave.pop(next(iter(wave))), self._threads)
-                self._end(jobs)
+            shares = spread(list(self._for_gpu.values()))
+            self._for_gpu, self._held, self._bytes = {}, set(), 0
+            self._run_wave(shares)
             return
         share = self._threads // min(self._threads, len(self._for_cpu) + len(self._running))
         for job in self._for_cpu[: 2 * self._threads - len(self._running)]:
@@ -188,11 +205,35 @@ class _Queues:
                 future.result()  # which raises only an interrupt
                 self._end([self._running.pop(future)])
 
-    def _run(self, jobs: list[Job], threads: int) -> None:
+    def _run_wave(self, shares: dict[str, list[list[Job]]]) -> None:
+        """One GPU is driven from this thread, and several from a thread each."""
+        if len(shares) == 1:
+            ((device, batches),) = shares.items()
+            while batches:
+                self._run(jobs := batches.pop(0), self._threads, device)
+                self._end(jobs)
+            return
+        with ExitStack() as stack:
+            running: dict[Future[None], list[Job]] = {}
+            try:
+                for device, batches in shares.items():
+                    thread = stack.enter_context(ThreadPoolExecutor(1))
+                    while batches:
+                        jobs = batches.pop(0)
+                        running[thread.submit(self._run, jobs, self._threads, device)] = jobs
+                for future in as_completed(running):
+                    future.result()
+                    self._end(running.pop(future))
+            except BaseException:
+                self.halt.set()  # before the threads are waited for
+                raise
+
+    def _run(self, jobs: list[Job], threads: int, device: str | None = None) -> None:
         first = jobs[0]
+        device = device or first.device
         try:
             if not self.halt.is_set():
-                with select.open_engine(first.network, first.device, first.precision) as engine:
+                with select.open_engine(first.network, device, first.precision) as engine:
                     engine.most_threads = threads
                     if not _perform(engine, jobs, self.halt) and not self.halt.is_set():
                         raise KeyboardInterrupt
@@ -201,6 +242,8 @@ class _Queues:
                 job.error = error
 
     def _end(self, jobs: list[Job]) -> None:
+        if self.halt.is_set():
+            raise CancelledError
         for job in jobs:
             task, all_of_its = self.tasks.pop(job)
             if not any(other in self.tasks for other in reversed(all_of_its)):

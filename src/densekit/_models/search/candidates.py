@@ -1,7 +1,7 @@
 """Turns a search's settings into models, and sorts out which of them can train together."""
 
 import pickle
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,8 @@ from densekit._models.tabular.base import BaseTabular
 Setting = dict[str, Any]
 
 _BATCHED = (MLPClassifier, MLPRegressor, RBM, BernoulliRBM, BaseTabular)
+#: The arguments that most often part one batch on a GPU from another.
+_SHAPING = ("hidden_layer_sizes", "n_components", "activation", "solver", "batch_size")
 _SCALARS = (type(None), str, int, float, np.number, np.bool_)
 
 
@@ -69,7 +71,7 @@ def may_be_batched(estimator: Any, varied: Iterable[str] = ()) -> bool:
 
 
 def sort_out(
-    estimator: Any, settings: Sequence[Setting], *, routed: bool
+    estimator: Any, settings: Mapping[int, Setting], *, routed: bool
 ) -> tuple[list[Family], list[int]]:
     """The families of batched candidates, and the numbers of the other settings.
 
@@ -78,12 +80,12 @@ def sort_out(
     """
     if type(estimator) is not Pipeline:
         base = Blueprint(clone(estimator))
-        return [Family(None, [_candidate(base, *pair) for pair in enumerate(settings)])], []
+        return [Family(None, [_candidate(base, *pair) for pair in settings.items()])], []
 
     prototypes: dict[Hashable, tuple[Pipeline, Blueprint | None]] = {}
     families: dict[Hashable, Family] = {}
     foreign = []
-    for number, setting in enumerate(settings):
+    for number, setting in settings.items():
         name = _last_step(setting.get("steps", estimator.steps))[0]
         prefix = f"{name}__"
         outer = {key: value for key, value in setting.items() if not key.startswith(prefix)}
@@ -100,6 +102,26 @@ def sort_out(
         family = families.setdefault(_identity(earlier), Family(pipeline))
         family.members.append(_candidate(blueprint, number, inner))
     return list(families.values()), foreign
+
+
+def batch_order(families: Sequence[Family], folds: int) -> list[tuple[int, int]]:
+    """Each candidate's and fold's number. Neighbours tend to share their rows and their kernels."""
+    places = []
+    for family in families:
+        shapes: dict[str, list[int]] = {}
+        for member in family.members:
+            shape = repr([getattr(member.blueprint.model, name, None) for name in _SHAPING])
+            shapes.setdefault(shape, []).append(member.number)
+        places += [(n, fold) for alike in shapes.values() for fold in range(folds) for n in alike]
+    return places
+
+
+def seeded(pipeline: Pipeline, entropy: list[int]) -> Pipeline:
+    """A copy in which each step that has no seed has one."""
+    arguments = sorted(pipeline.get_params().items())
+    names = [name for name, value in arguments if name.endswith("__random_state") and value is None]
+    seeds = np.random.SeedSequence(entropy).generate_state(len(names)).tolist()
+    return clone(pipeline).set_params(**dict(zip(names, seeds, strict=True)))
 
 
 def _candidate(base: Blueprint, number: int, setting: Setting) -> Candidate:
