@@ -3,10 +3,12 @@
 import sys
 import time
 import warnings
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import numpy as np
+from joblib import parallel_config
 from scipy.stats import loguniform
 from sklearn.base import clone
 from sklearn.model_selection import KFold, ParameterSampler, StratifiedKFold
@@ -28,6 +30,31 @@ _SPACE = {
 }
 #: From so many rows, the second architecture is twice as wide as the first, and not half.
 _ROWS_FOR_WIDER = 10_000
+
+
+@contextmanager
+def on_cluster(address: str | None) -> Iterator[None]:
+    """Within it, searches run on the workers of the Dask scheduler at `address`, if any."""
+    if address is None:
+        yield
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ValueError(
+            '--scheduler needs the "dask" extra (from a checkout: pip install ".[dask]").'
+        ) from None
+    if not address.strip():  # for which Dask would start a cluster of its own
+        raise ValueError("--scheduler needs an address, such as tcp://HOST:8786.")
+    try:
+        client = Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"--scheduler {address} cannot be reached: {error}") from error
+    # With no timeout it waits for workers, which a queue may take hours to start.
+    with client, parallel_config(backend="dask", client=client, wait_for_workers_timeout=0):
+        workers = len(client.nthreads())
+        say(f"Using {counted(workers, 'Dask worker')}" if workers else "Waiting for a Dask worker")
+        yield
 
 
 def search(

@@ -152,7 +152,7 @@ class Farm:
         if max(self._losses[item] for item in items) >= _MOST_LOSSES:
             raise DeviceError(
                 f"{_MOST_LOSSES} Dask workers were lost on the same part of the search. Their logs "
-                "say why. Each needs memory for about three copies of the data."
+                "say why. Each needs memory for at least three copies of the data."
             ) from cause
 
     @staticmethod
