@@ -22,6 +22,7 @@ if _TYPE_CHECKING:
     from densekit._models.search.validation import cross_val_score, cross_validate
     from densekit._models.tabular.estimators import TabularClassifier, TabularRegressor
     from densekit._training.checkpoints import Checkpoint
+    from densekit._training.parallel import DataParallel
 
 __all__ = [
     "DBN",
@@ -30,6 +31,7 @@ __all__ = [
     "Checkpoint",
     "DBNClassifier",
     "DBNRegressor",
+    "DataParallel",
     "DataSplit",
     "DeviceError",
     "GridSearchCV",
@@ -70,6 +72,7 @@ _HOMES = {
     "TabularClassifier": "_models.tabular.estimators",
     "TabularRegressor": "_models.tabular.estimators",
     "Checkpoint": "_training.checkpoints",
+    "DataParallel": "_training.parallel",
     "cross_val_score": "_models.search.validation",
     "cross_validate": "_models.search.validation",
     "load": "_models.persistence",

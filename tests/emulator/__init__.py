@@ -40,6 +40,7 @@ def memory(pointer, count, dtype=np.uint8):
 
 class Device:
     ordinal, name, arch, shared_bytes = 0, "the emulator", 90, 227 << 10
+    identity = b"the one that all processes share"
     sms = 4  # so that small shapes get the tiles of large ones
 
     def __init__(self, folder):

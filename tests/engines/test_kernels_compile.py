@@ -10,11 +10,12 @@ import pytest
 from benchmarks.workloads import WORKLOADS, GibbsWorkload
 from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident
 from densekit._engines.cuda.graph import LANE_KERNELS
-from densekit._engines.cuda.schedule import schedule
+from densekit._engines.cuda.partner import SCALING_KERNELS
+from densekit._engines.cuda.schedule import schedule, update_schedule
 from densekit._engines.cuda.transfer import ARRAY_KERNELS
 from densekit._engines.cuda.tuning import Target
 from densekit._math.activations import ACTIVATIONS
-from densekit._plan import gibbs
+from densekit._plan import gibbs, sharing
 from densekit._plan.backprop import prediction_plan, training_plan
 from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.network import Network
@@ -75,6 +76,17 @@ def test_every_family_compiles(arch, precision):
         for code, report in pool.map(lambda source: jit.compile_source(source, arch), sources):
             assert code.startswith(b"\x7fELF")
             assert "warning" not in report
+
+
+@pytest.mark.parametrize(("arch", "precision"), [(75, "float64"), (90, "tf32")])
+def test_a_rank_s_kernels_compile(arch, precision):
+    target = Target(arch, 100, SHARED_KIB[arch] << 10, precision)
+    gradient, update = sharing.halves(tabular(16).plan("adam"), 7)
+    schedules = schedule(gradient, target), update_schedule(update, target)
+    sources = [SCALING_KERNELS, *(p.source(s.layout) for s in schedules for p in s.phases)]
+    with ThreadPoolExecutor(jit.compile_threads()) as pool:
+        for code, report in pool.map(lambda source: jit.compile_source(source, arch), sources):
+            assert (code[:4], "warning" in report) == (b"\x7fELF", False)
 
 
 @pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if w.models == 1])

@@ -1,12 +1,15 @@
 """Arrays as a problem for a plain MLP."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from densekit._cli import data as reading
 from densekit._cli.flags import refuse_dialect
+from densekit._cli.launching import own_rows, own_source
 from densekit._cli.problem import Part, Problem, Sources, classifies
+from densekit._engines import ranks
 from densekit._io.datasets import load_dataset, matching
 from densekit._io.report.content import Curves
 from densekit._io.spool import is_mapped
@@ -50,20 +53,21 @@ def pose(sources: Sources, task: str, arguments: dict[str, Any]) -> Problem:
         raise ValueError(f"--ignore and --kind are for tables, but {sources.data} holds arrays.")
     refuse_dialect(sources.dialect, f"{sources.data} holds arrays")
     (X, y), test, columns = _read(sources)
-    classify = classifies(y, task)
-    if classify and reading.is_one_hot(y):
+    job = ranks.current()
+    classify = classifies(job.joined(y), task)
+    if classify and reading.is_one_hot(job.joined(y)):
         y = y.argmax(axis=1)
         if test and reading.is_one_hot(test[1]):
             test = test[0], test[1].argmax(axis=1)
     notes = {"target": sources.target, "columns": columns}
     problem = ArrayProblem(sources.data, None, X, y, test, "test" * bool(test), None, notes)
-    problem.weights = np.ones(len(y)) if is_mapped(X) else None
+    problem.weights = np.ones(len(y)) if job.any(is_mapped(X)) else None
     if test is None:
         count = int(problem.held_share(sources.holdout) * len(X))
         problem.hold_out(
-            np.random.default_rng(arguments["random_state"]).permutation(len(X)) < count
+            np.random.default_rng(arguments["random_state"]).permutation(len(X)) < count, job
         )
-    problem.classes = np.unique(problem.y) if classify else None
+    problem.classes = np.unique(job.joined(problem.y)) if classify else None
     _watched(problem.test, problem.y, problem.classes)  # its errors come before any work
     problem.model = _model(problem.X, _DEFAULTS | arguments, classify=classify)
     problem.tell(f"{problem.summary()}; scaling: {problem.model.scaling or 'none'}")
@@ -72,8 +76,10 @@ def pose(sources: Sources, task: str, arguments: dict[str, Any]) -> Problem:
 
 def _read(sources: Sources) -> tuple[Part, Part | None, tuple[str, ...] | None]:
     """The training rows, the test rows, and the columns' names."""
-    data = load_dataset(sources.data, target=sources.target)
-    X, y = reading.labelled(data.X_train, data.y_train, sources.labels, sources.data)
+    own, labels = own_source(sources.data), sources.labels and Path(own_source(str(sources.labels)))
+    data = load_dataset(own, target=sources.target)
+    rows = own_rows(len(data.X_train), sources.data)
+    X, y = reading.labelled(data.X_train, data.y_train, labels, own, rows)
     names = data.feature_names
     if sources.test is not None or data.y_test is not None:
         other = data
@@ -86,11 +92,12 @@ def _read(sources: Sources) -> tuple[Part, Part | None, tuple[str, ...] | None]:
 
 
 def _model(X: Array, arguments: dict[str, Any], *, classify: bool) -> MLPClassifier | MLPRegressor:
-    batch = min(arguments["batch_size"], len(X))
+    rows = ranks.current().summed(len(X))
+    batch = min(arguments["batch_size"], rows)
     scaling = arguments.get("scaling") or ("max" if reading.looks_like_pixels(X) else "standard")
     settled: dict[str, Any] = {
         "batch_size": batch,
-        "max_iter": arguments.get("max_iter") or int(np.clip(_STEPS * batch // len(X), 20, 200)),
+        "max_iter": arguments.get("max_iter") or int(np.clip(_STEPS * batch // rows, 20, 200)),
         "scaling": None if scaling == "none" else scaling,
     }
     return (MLPClassifier if classify else MLPRegressor)(**arguments | settled)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from scipy.linalg import norm
 
+from densekit._engines import ranks
 from densekit._io.arrays import holds_arrays
 from densekit._io.datasets import NAMES, DataSplit, checked_targets, read_one_array
 from densekit._io.fasta import holds_sequences
@@ -24,8 +25,10 @@ def names_a_table(source: str) -> bool:
     return source not in NAMES and is_table(Path(source))
 
 
-def labelled(X: Array, y: Array | None, labels: Path | None, source: str) -> tuple[Array, Array]:
-    """Finite features and targets. Those in the file `labels` take the place of `y`."""
+def labelled(
+    X: Array, y: Array | None, labels: Path | None, source: str, rows: slice = slice(None)
+) -> tuple[Array, Array]:
+    """Those rows' finite features and targets. Those in the file `labels` take the place of `y`."""
     if labels is not None:
         y = checked_targets(read_one_array(labels), len(X), source)
     if y is None:
@@ -33,9 +36,9 @@ def labelled(X: Array, y: Array | None, labels: Path | None, source: str) -> tup
             f"{source} has no targets. Name their column with --target (-1 is the last), or their "
             "file with --labels."
         )
-    require_finite(X, source)
-    require_finite(y, f"The targets' array of {source}")
-    return X, y
+    require_finite(X, source, rows)
+    require_finite(y, f"The targets' array of {source}", rows)
+    return X[rows], y[rows]
 
 
 def scored_part(data: DataSplit, source: str) -> tuple[Array, Array | None, str]:
@@ -45,10 +48,10 @@ def scored_part(data: DataSplit, source: str) -> tuple[Array, Array | None, str]
     return data.X_test, data.y_test, f"The test part of {source}"
 
 
-def require_finite(array: Array, source: str) -> None:
-    rows = max(1, _BLOCK_VALUES // array[0].size)
-    for first in range(0, len(array) if array.dtype.kind == "f" else 0, rows):
-        block = array[first : first + rows]
+def require_finite(array: Array, source: str, span: slice = slice(None)) -> None:
+    rows, (start, stop, _) = max(1, _BLOCK_VALUES // array[0].size), span.indices(len(array))
+    for first in range(start, stop if array.dtype.kind == "f" else 0, rows):
+        block = array[first : min(first + rows, stop)]
         if not (finite := np.isfinite(block)).all():
             row, *column = np.argwhere(~finite)[0]
             kind = "NaN" if np.isnan(block[(row, *column)]) else "an infinite value"
@@ -90,8 +93,12 @@ def is_one_hot(y: Array) -> bool:
 
 def looks_like_pixels(X: Array) -> bool:
     """Many columns, none negative, most of which reach about the same largest value."""
-    tops = X.max(axis=0).astype(np.float64)
-    return X.shape[1] >= 64 and X.min() >= 0 and bool(np.median(tops) >= 0.9 * tops.max())
+    job = ranks.current()
+    tops, least = (
+        np.max(job.gathered(X.max(axis=0)), 0).astype(np.float64),
+        min(job.gathered(X.min())),
+    )
+    return X.shape[1] >= 64 and least >= 0 and bool(np.median(tops) >= 0.9 * tops.max())
 
 
 def measure(y: Array, predicted: Array, classes: Array | None) -> dict[str, float]:

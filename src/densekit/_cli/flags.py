@@ -98,12 +98,13 @@ def reads_tables(command: Command) -> Command:
 
 
 def trains(command: Command) -> Command:
-    """Gives a command the flags for checkpoints, and runs it under them."""
+    """Gives a command the flags for checkpoints, and runs it under them and any MPI launcher."""
 
     def call(flags: dict[str, Any], rest: dict[str, Any]) -> None:
+        from densekit._cli.launching import as_launched
         from densekit._cli.resuming import keeping
 
-        with keeping(flags, list(rest.values())):
+        with as_launched(), keeping(flags, list(rest.values())):
             command(**rest)
 
     return _with_flags(command, _CHECKPOINT_FLAGS, call)

@@ -271,15 +271,9 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except Exception as error:
-        from densekit._engines.base import DeviceError
+        from densekit._cli.errors import EXPECTED, message
 
-        if not isinstance(error, ValueError | OSError | MemoryError | DeviceError):
+        if not isinstance(error, EXPECTED):
             raise
-        print(f"Error: {_message(error)}", file=sys.stderr)
+        print(f"Error: {message(error)}", file=sys.stderr)
         sys.exit(2)
-
-
-def _message(error: Exception) -> str:
-    if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
-    return " ".join(str(error).split()) or type(error).__name__

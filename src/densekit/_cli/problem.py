@@ -9,6 +9,8 @@ import numpy as np
 
 from densekit._cli import data as reading
 from densekit._cli.flags import Dialect
+from densekit._engines import ranks
+from densekit._engines.ranks import ALONE, Ranks
 from densekit._io.report.content import Curves, Listing
 from densekit._io.tables.source import counted
 from densekit._models.tabular.columns import taken
@@ -67,13 +69,15 @@ class Problem(ABC):
     @property
     def rows(self) -> int:
         """The number that are trained on."""
-        return len(self.y) if self.weights is None else int(np.count_nonzero(self.weights))
+        own = len(self.y) if self.weights is None else int(np.count_nonzero(self.weights))
+        return int(ranks.current().summed(own))
 
-    def hold_out(self, held: Array) -> None:
-        """Takes those rows for scoring."""
-        if not held.any():
+    def hold_out(self, held: Array, job: Ranks = ALONE) -> None:
+        """Takes those rows for scoring. If they are a shard's, all the ranks get all of them."""
+        if not job.any(held.any()):
             return
-        self.test, self.test_name = (rows_of(self.X, held), self.y[held]), "held-out"
+        self.test = job.joined(rows_of(self.X, held)), job.joined(self.y[held])
+        self.test_name = "held-out"
         if self.weights is None:
             self.X, self.y = rows_of(self.X, ~held), self.y[~held]
         else:
@@ -81,7 +85,7 @@ class Problem(ABC):
 
     def held_share(self, asked: float) -> float:
         """Rows to score on are in memory, so data that is not gives fewer."""
-        cells = len(self.y) * self.X.shape[1]
+        cells = len(self.y) * self.X.shape[1] * ranks.current().size
         return asked if self.weights is None else min(asked, _MOST_HELD_CELLS / cells)
 
     def without_weights(self) -> "Problem":
@@ -132,7 +136,7 @@ class Problem(ABC):
 
     def trivial_guess(self, rows: int) -> tuple[Array, str]:
         """The prediction that ignores the features, and its name."""
-        y = self.y if self.weights is None else self.y[self.weights > 0]
+        y = ranks.current().joined(self.y if self.weights is None else self.y[self.weights > 0])
         if self.classes is None:
             guess, name = y.mean(axis=0, dtype=np.float64), "the training mean"
         else:

@@ -43,6 +43,7 @@ class Result:
     problem: Problem
     seconds: float
     search: Search | None
+    rows: int
     #: These are on the problem's test rows, if it has any.
     predicted: Array | None = None
     score: float | None = None
@@ -52,13 +53,13 @@ class Result:
     @classmethod
     def of(cls, problem: Problem, seconds: float, search: Search | None) -> "Result":
         if problem.test is None:
-            return cls(problem, seconds, search)
+            return cls(problem, seconds, search, problem.rows)
         (X, y), classes = problem.test, problem.classes
         predicted = problem.model.predict(X)
         (score,) = reading.measure(y, predicted, classes).values()
         guess, name = problem.trivial_guess(len(y))
         baseline = reading.score_of(y, guess, classify=classes is not None)
-        return cls(problem, seconds, search, predicted, score, baseline, name)
+        return cls(problem, seconds, search, problem.rows, predicted, score, baseline, name)
 
     @property
     def metric(self) -> str:
@@ -72,7 +73,7 @@ class Result:
         result = {
             "engine": model.engine_,
             "seconds": self.seconds,
-            "rows": self.problem.rows,
+            "rows": self.rows,
             "epochs": model.n_iter_,
             self.metric: self.score,
             "baseline": self.baseline,

@@ -11,7 +11,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from densekit._engines.partners import HostPartner, Partner
 from densekit._engines.places import OnePlace, Places
+from densekit._engines.ranks import Ranks
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
 from densekit._plan.network import Architecture
 from densekit._plan.primitives import Buffer, Plan
@@ -149,6 +151,10 @@ class Engine(ABC):
     def loader(self) -> Loader:
         return Loader(self)
 
+    @abstractmethod
+    def partner(self, ranks: Ranks) -> Partner:
+        """For its one model. All the ranks must ask at once."""
+
     def places(self, plan: Plan, data: Dataset, wanted: int) -> Places:
         """Room for at most that many models at a time, on data like that. It replaces the state."""
         return OnePlace(self, plan)
@@ -191,6 +197,31 @@ class HostEngine(Engine):
 
     def read_parameters(self) -> Array:
         return self._state.parameters.copy()
+
+    def gradient(
+        self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
+    ) -> tuple[float, Array]:
+        sums = np.zeros(self.network.size, self.dtype)
+        return self.add_gradient(sums, plan, data, order, settings, model), sums
+
+    @abstractmethod
+    def add_gradient(
+        self,
+        sums: Array,
+        plan: Plan,
+        data: Dataset,
+        order: Order,
+        settings: Settings,
+        model: int = 0,
+    ) -> float:
+        """Like `gradient`, which it adds to `sums`."""
+
+    @abstractmethod
+    def update(self, plan: Plan, gradient: Array, stretch: Stretch) -> float:
+        """Runs a step of a plan that only updates, and returns the penalty."""
+
+    def partner(self, ranks: Ranks) -> Partner:
+        return HostPartner(self, ranks)
 
     def _carried(self, plan: Plan, model: int) -> dict[Buffer, Array]:
         """One model's carried buffers, to be changed in place."""

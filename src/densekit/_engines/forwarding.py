@@ -51,6 +51,9 @@ class Forwarding(Engine):
     def holding(self, *datasets: Dataset) -> AbstractContextManager[None]:  # type: ignore[override]
         return self.inner.holding(*datasets)
 
+    def partner(self, *arguments: Any, **more: Any) -> Any:
+        return self.inner.partner(*arguments, **more)
+
     def steps_per_call(self, plan: Plan) -> int:
         return self.inner.steps_per_call(plan)
 

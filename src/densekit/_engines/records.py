@@ -104,7 +104,7 @@ def pack_task(
     """A `Task`. `rows` is the address of `order.rows`; so are the four from `dropout`."""
     moments = settings.moments
     return data + _REST.pack(
-        *(order.count, rows, order.key is not None, order.key or 0, order.steps),
+        *(order.count, rows, order.key is not None, order.key or order.place, order.steps),
         *(settings.seed, settings.alpha, settings.max_norm, settings.label_smoothing),
         *(moments.beta_1, moments.beta_2, moments.epsilon),
         *(settings.l1, settings.sparsity_target, settings.sparsity_cost, settings.loss_scale),

@@ -33,11 +33,11 @@ def _rounds(counter: Sequence[Any], key: int) -> tuple[Any, ...]:
     return a, b, c, d
 
 
-def draws(shape: tuple[int, ...], seed: int, step: int, site: int) -> Array:
+def draws(shape: tuple[int, ...], seed: int, step: int, site: int, first_row: int = 0) -> Array:
     """32 random bits for each row and column. A `site` numbers one place in a step."""
     rows, width = shape
     quads = np.arange(-(-width // 4))
-    place = (quads, np.arange(rows)[:, None], *_moment(step, site))
+    place = (quads, first_row + np.arange(rows)[:, None], *_moment(step, site))
     return philox(place, seed).reshape(rows, -1)[:, :width]
 
 
@@ -56,9 +56,11 @@ def uniform(words: Array) -> Array:
     return ((words >> 9) + 0.5) / 2**23
 
 
-def dropout_factors(rate: float, shape: tuple[int, ...], seed: int, step: int, site: int) -> Array:
+def dropout_factors(
+    rate: float, shape: tuple[int, ...], seed: int, step: int, site: int, first_row: int = 0
+) -> Array:
     """0 for each dropped unit of a batch and 1 / (1 - rate) for each kept one."""
-    return (draws(shape, seed, step, site) >= int(rate * 2**32)) / (1 - rate)
+    return (draws(shape, seed, step, site, first_row) >= int(rate * 2**32)) / (1 - rate)
 
 
 def permute(positions: Array, count: int, key: int) -> Array:

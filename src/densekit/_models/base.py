@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from densekit._engines import select
+from densekit._engines import ranks, select
 from densekit._models.devices import EngineKeeper, portable_choice
 from densekit._training import checkpoints
 
@@ -50,6 +50,10 @@ class Model(BaseEstimator, ABC):
     @abstractmethod
     def _describe(self) -> list[str]:
         """Lines for `densekit info`."""
+
+    @property
+    def _speaks(self) -> bool:
+        return bool(self.verbose) and ranks.current().rank == 0
 
     def _check_fitted(self) -> None:
         if not self.__sklearn_is_fitted__():

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from densekit import __version__
-from densekit._engines import select
+from densekit._engines import ranks, select
 from densekit._io import model_file
 from densekit._models.base import Model
 from densekit._models.dbn.stack import DBN
@@ -35,7 +35,8 @@ _KINDS: dict[str, type[Model]] = {
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write a fitted model, with its optimizer's state, to one safetensors file.
 
-    A file already at `path` is replaced only once the new one is whole.
+    A file already at `path` is replaced only once the new one is whole. Under `DataParallel`,
+    only rank 0 writes.
     """
     save_with_notes(model, Path(path), getattr(model, "_notes", {}))
 
@@ -98,7 +99,8 @@ def _rebuilt(document: dict[str, Any], written_by: str) -> Any:
 
 def save_with_notes(model: Any, path: Path, notes: dict[str, Any]) -> None:
     """`notes` say how the command line read the training data. They come back as `_notes`."""
-    model_file.write(path, _document(model) | {"notes": notes, "written_by": __version__})
+    if ranks.current().rank == 0:
+        model_file.write(path, _document(model) | {"notes": notes, "written_by": __version__})
 
 
 def _document(model: Any) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.preprocessing import StandardScaler
 
+from densekit._engines import ranks
 from densekit._plan.inputs import Dataset, DeviceArray
 from densekit._typing import Array
 
@@ -26,11 +27,25 @@ class Summary:
     @classmethod
     def of(cls, X: Any, weights: Array | None, *, spread: bool = False) -> "Summary":
         """Only with `spread` are the deviations measured."""
+        own, job = cls._of_shard(X, weights, spread=spread), ranks.current()
+        if not job.are_joined:
+            return own
+        totals, parts = (
+            job.gathered(X.shape[0] if weights is None else weights.sum()),
+            job.gathered(own),
+        )
+        means = np.average([part.means for part in parts], 0, totals)
+        lows, highs = np.min([p.lows for p in parts], 0), np.max([p.highs for p in parts], 0)
+        return cls(means, lows, highs, own.deviations)
+
+    @classmethod
+    def _of_shard(cls, X: Any, weights: Array | None, *, spread: bool) -> "Summary":
+        """Across ranks, only the deviations are those of all the rows."""
         ones = np.ones(X.shape[1])
         if isinstance(X, DeviceArray):
             means, variances, lows, highs = X.column_summary(weights)
-            constant = variances <= (1e-12 * means) ** 2
-            return cls(means, lows, highs, np.where(constant, 1, np.sqrt(variances)))
+            total = X.shape[0] if weights is None else weights.sum()
+            return cls(means, lows, highs, _pooled(total, means, variances)[1] if spread else ones)
         counts = np.ones(X.shape[0]) if weights is None else weights
         if sparse.issparse(X):
             lows, highs = (extreme(axis=0).toarray().ravel() for extreme in (X.min, X.max))
@@ -54,13 +69,25 @@ def fit_scaling(kind: str, X: Any, weights: Array) -> tuple[Array, Array]:
     "standard" gives each column mean 0 and deviation 1. "max" divides all columns by the largest
     magnitude in any, which suits pixels: standardising would blow up those that are rarely lit.
     """
+    job = ranks.current()
     if kind == "max":
         largest = max(max(float(b.max()), -float(b.min())) for b, _ in _blocks(X, weights))
-        return np.zeros(X.shape[1]), np.full(X.shape[1], largest or 1.0)
+        return np.zeros(X.shape[1]), np.full(X.shape[1], max(job.gathered(largest)) or 1.0)
     scaler = StandardScaler()
     for block, counts in _blocks(X, weights):
         scaler.partial_fit(block.astype(np.float64), sample_weight=counts)
+    if job.are_joined:
+        return _pooled(weights.sum(), scaler.mean_, scaler.var_)
     return scaler.mean_, scaler.scale_
+
+
+def _pooled(total: float, means: Array, variances: Array) -> tuple[Array, Array]:
+    """The means and deviations over all the ranks, from each one's moments and total weight."""
+    summed = ranks.current().summed
+    share = total / summed(total)
+    centre = summed(share * means)
+    spread = summed(share * (variances + np.square(means - centre)))
+    return centre, np.where(spread <= (1e-12 * centre) ** 2, 1, np.sqrt(spread))
 
 
 def _blocks(X: Any, weights: Array) -> Iterator[tuple[Array, Array]]:

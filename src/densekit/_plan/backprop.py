@@ -143,4 +143,4 @@ def _backward(
 def _update(stage: Stage, p: op.Gradient, optimizer: str, decays_biases: bool) -> op.Update:
     scales = p.x is None and p.delta.name.startswith("scaled")
     of_biases = stage.weight_penalty if scales else stage.bias_penalty
-    return op.Update(p.layer, optimizer, stage.weight_penalty, of_biases, decays_biases)
+    return op.Update(p.layer, optimizer, stage.weight_penalty, of_biases, decays_biases, p.biases)

@@ -92,6 +92,8 @@ class Order:
     rows: Array | None = None
     key: int | None = None
     steps: int = 1
+    #: With no key: where its first row is in a batch that ranks share.
+    place: int = 0
 
     def take(self, start: int, stop: int) -> Array:
         """The rows at the positions from `start` up to `stop`."""

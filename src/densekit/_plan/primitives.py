@@ -142,6 +142,7 @@ class Update:
     weight_penalty: Penalty = NO_PENALTY
     bias_penalty: Penalty = NO_PENALTY
     decays_biases: bool = False
+    has_biases: bool = True
 
 
 @dataclass(frozen=True)
@@ -259,6 +260,8 @@ class Plan:
     network: Architecture
     batch: int
     primitives: tuple[Primitive, ...]
+    #: Whether its batch is part of a larger one, so that draws depend on `Order.place`.
+    placed: bool = False
 
     def __hash__(self) -> int:
         # Engines look a plan up on every call, and hashing each primitive would show in small ones.

@@ -19,6 +19,7 @@ from typing import Any, Self
 import numpy as np
 
 from densekit import __version__
+from densekit._engines import ranks
 from densekit._io import model_file
 from densekit._io.files import check_writable, remove_leftovers
 from densekit._training.fingerprints import digest, settings_of
@@ -66,11 +67,10 @@ class Checkpoint:
         self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
-        if _current.get() is not None:
+        if is_open():
             raise ValueError("One Checkpoint cannot be used inside another.")
-        check_writable(self._path)
-        self._pages = self._read() if self._path.exists() else {}
-        remove_leftovers(self._path)
+        self._ranks = ranks.current()
+        self._pages = self._ranks.first({} if self._ranks.rank else self._read())
         self._written, self._is_saved, self._signals = time.monotonic(), True, Signals()
         with ExitStack() as stack:
             stack.enter_context(self._signals.listening())
@@ -83,6 +83,10 @@ class Checkpoint:
         self._stack.__exit__(*exception)
 
     def _read(self) -> dict[str, Any]:
+        check_writable(self._path)
+        remove_leftovers(self._path)
+        if not self._path.exists():
+            return {}
         if not self._resume:
             raise ValueError(
                 f"{self._path} exists. Go on from it with --resume (resume=True in Python), or "
@@ -95,7 +99,7 @@ class Checkpoint:
 
     def _write(self) -> None:
         with self._lock:
-            if self._is_saved:
+            if self._is_saved or self._ranks.rank:
                 return
             try:
                 document = {"kind": KIND, "written_by": __version__, "pages": self._pages}
@@ -132,7 +136,7 @@ class Page:
 
     def require(self, conditions: dict[str, str]) -> None:
         """What is saved here holds only under these conditions. Others are an error."""
-        self._conditions = conditions
+        self._conditions = conditions = self._checkpoint._ranks.first(conditions)
         before = self._checkpoint._pages.get(self.key, {}).get("conditions", conditions)
         # An argument that a later release adds cannot have been set before.
         changes = [
@@ -141,7 +145,9 @@ class Page:
             if conditions.get(name, "none") != old
         ]
         if changes:
-            changes = changes[:1] if changes[0].startswith("class ") else changes
+            changes = (
+                changes[:1] if changes[0].startswith(("class ", "the number of ranks")) else changes
+            )
             raise ValueError(
                 f"{self._checkpoint._path} cannot be resumed with other data or settings: "
                 f"{'; '.join(changes[:5])}. Restore that, or delete the file to start again."
@@ -153,7 +159,21 @@ class Page:
     def is_due(self, epoch: int) -> bool:
         every = self._checkpoint._epochs
         by_epoch = every is not None and epoch // every > self._epoch // every
-        return by_epoch or time.monotonic() >= self._time + self._checkpoint._seconds
+        by_time = time.monotonic() >= self._time + self._checkpoint._seconds
+        return self._checkpoint._ranks.any(by_epoch or by_time)
+
+    def is_stopping(self) -> bool:
+        """Whether a signal has come, to any rank."""
+        heard = max(self._checkpoint._ranks.gathered(self.signals.received or 0))
+        if heard:
+            self.signals.received = heard
+        return bool(heard)
+
+    def flush_if_stopping(self) -> None:
+        """A rank that stops ends the job, so none may before the file is written."""
+        if self._checkpoint._ranks.are_joined and self.is_stopping():
+            self._checkpoint._write()
+            self._checkpoint._ranks.wait()
 
     def keep(self, progress: Any, *, alone: bool = False) -> None:
         """Nothing may change `progress` later. If `alone`, it replaces the pages under it too."""
@@ -175,6 +195,10 @@ class Page:
 
 def _brief(text: str) -> str:
     return text if len(text) <= 200 else f"{text[:197]}..."
+
+
+def is_open() -> bool:
+    return _current.get() is not None
 
 
 def current_page() -> Page | None:
@@ -210,11 +234,15 @@ def fitting(settings: Callable[[], Any], data: Mapping[str, Any]) -> Iterator[No
         yield
         return
     page = root.child()
-    given = {f"the data {name}": digest(part) for name, part in data.items()}
+    job = ranks.current()
+    given = {"the number of ranks": str(job.size)}
+    given |= {
+        f"the data {name}": "; ".join(job.gathered(digest(part))) for name, part in data.items()
+    }
     page.require(settings_of(settings()) | given)
     # Whatever has no seed draws from NumPy's global generator.
     if page.saved is None:
-        page.keep(np.random.get_state())  # noqa: NPY002
+        page.keep(job.first(np.random.get_state()))  # noqa: NPY002
     np.random.set_state(page.saved)  # noqa: NPY002
     with page.opened():
         yield

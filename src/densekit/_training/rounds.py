@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from densekit._engines import ranks
 from densekit._engines.base import Engine
 from densekit._engines.places import Course, Places, Rows
-from densekit._engines.streaming import streamed
+from densekit._engines.ranked import sharing_work
 from densekit._training.loop import Loop
 from densekit._typing import Array
 
@@ -23,14 +24,16 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
     validations, page = [x.validation.rows.data for x in loops if x.validation], loops[0].page
 
     def is_halted() -> bool:
-        return bool((halt and halt.is_set()) or (page and page.signals.received))
+        return bool((halt and halt.is_set()) or (page and page.is_stopping()))
 
     datasets = [*(loop.data for loop in loops), *validations]
-    engine = streamed(engine, datasets, loops[0].most_bytes)
+    engine = sharing_work(engine, datasets, loops[0].most_bytes)
     with engine.holding(*datasets):
         rounds = _Rounds(engine.places(loops[0].plan, loops[0].data, len(loops)), loops)
         # With a checkpoint, Ctrl-C waits for the round's end, and is raised once that is saved.
-        with page.signals.deferred() if page else suppress(KeyboardInterrupt):
+        # Without one it ends the fit, unless other ranks would be left waiting.
+        answered = () if ranks.current().are_joined else (KeyboardInterrupt,)
+        with page.signals.deferred() if page else suppress(*answered):
             while (rounds.waiting or rounds.seated) and not is_halted():
                 rounds.run_one()
                 if page and rounds.is_due():
@@ -38,6 +41,7 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
                     page.flush()
             if page:
                 rounds.save()
+                page.flush_if_stopping()
         whole = not (rounds.waiting or rounds.seated)
         for place, loop in rounds.seated.items():
             loop.finish(rounds.places.read(place))
@@ -103,7 +107,7 @@ class _Rounds:
             if loop.awaits_validation and loop.validation
         }
         for place, tally in self.places.tallies(asked).items() if asked else ():
-            self.seated[place].validated(tally)
+            self.seated[place].validated(ranks.current().summed(tally))
 
     def _release(self, ended: dict[int, Loop]) -> None:
         for place, loop in ended.items():

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from densekit._engines import ranks
 from densekit._engines.places import Rows
 from densekit._math.tallies import classifies
 from densekit._typing import Array
@@ -23,10 +24,12 @@ class Validation:
     def _totals(self) -> tuple[float, Array]:
         """The rows' weight and, for regression, each output's sum of squares about its mean."""
         y, weights = self.rows.targets()
-        weights = np.ones(len(y)) if weights is None else weights
+        weights, summed = np.ones(len(y)) if weights is None else weights, ranks.current().summed
+        total = float(summed(weights.sum()))
         if classifies(self.loss):
-            return float(weights.sum()), np.empty(0)
-        return float(weights.sum()), weights @ np.square(y - np.average(y, 0, weights))
+            return total, np.empty(0)
+        mean = summed((weights[:, None] * y).sum(axis=0)) / total
+        return total, summed(weights @ np.square(y - mean))
 
     def measure(self, tally: Array) -> tuple[float, float]:
         """`score`'s figure, and the mean loss with no smoothing or penalty. NaN on overflow."""

@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,10 @@ import numpy as np
 from densekit._cli import data as reading
 from densekit._cli.data import say
 from densekit._cli.flags import by_their_own_names
+from densekit._cli.launching import own_rows, own_source
 from densekit._cli.progress import ProgressBar, showing
 from densekit._cli.rbm.rows import Rows, image_shape
-from densekit._engines import select
+from densekit._engines import ranks, select
 from densekit._io import pictures
 from densekit._math.units import UNITS
 from densekit._models.persistence import save_with_notes
@@ -37,8 +39,9 @@ def train(
         reading.check_output(path)
     if output and filters and output.resolve() == filters.resolve():
         raise ValueError("The model and the picture of its filters need a file each.")
-    rows = Rows.read(source)
-    model, X = _model(rows, arguments), rows.X
+    job, rows = ranks.current(), Rows.read(own_source(source))
+    rows = replace(rows, X=rows.X[own_rows(len(rows.X), source)])
+    model, X, count = _model(rows, arguments), rows.X, job.summed(len(rows.X))
     with by_their_own_names():
         model._validate_params()
     if filters and model.visible == "softmax":
@@ -49,7 +52,7 @@ def train(
         if rows.alphabet
         else ", divided by their largest" * bool(model.scaling)
     )
-    say(f"{len(X):,} rows of {X.shape[1]:,} {model.visible} units{letters}")
+    say(f"{count:,} rows of {X.shape[1]:,} {model.visible} units{letters}")
 
     start = time.perf_counter()
     with by_their_own_names(), showing(ProgressBar(loss_name="reconstruction error")) as bar:
@@ -59,12 +62,12 @@ def train(
         notes = {"alphabet": rows.alphabet, "shape": row_shape, "columns": rows.columns}
         save_with_notes(model, output, notes)
     say(f"Saved {output}" if output else "The model was not saved: add -o FILE to keep it.")
-    if filters and row_shape:
+    if filters and row_shape and job.rank == 0:
         _draw_filters(filters, model.components_, row_shape)
     scored = X[:: -(-len(X) // 10_000)] if rows.test is None else rows.test
     error = model.reconstruction_error(scored)
     if as_json:
-        result = {"engine": model.engine_, "seconds": seconds, "rows": len(X)}
+        result = {"engine": model.engine_, "seconds": seconds, "rows": count}
         print(json.dumps(result | {"epochs": model.n_iter_, "reconstruction_error": error}))
     else:
         print(
@@ -74,14 +77,15 @@ def train(
 
 
 def _units_for(X: Array) -> str:
-    low, high = X.min(), X.max()
+    job = ranks.current()
+    low, high = min(job.gathered(X.min())), max(job.gathered(X.max()))
     if (low >= 0 and high <= 1) or reading.looks_like_pixels(X):
         return "bernoulli"
-    return "spin" if (low, high) == (-1, 1) and (np.abs(X) == 1).all() else "gaussian"
+    return "spin" if (low, high) == (-1, 1) and not job.any((np.abs(X) != 1).any()) else "gaussian"
 
 
 def _model(rows: Rows, arguments: dict[str, Any]) -> RBM:
-    X, visible = rows.X, arguments["visible"]
+    X, visible, job = rows.X, arguments["visible"], ranks.current()
     settled: dict[str, Any] = {"schedule": "linear"}
     if rows.alphabet is not None:
         if visible not in ("auto", "softmax") or arguments["n_states"]:
@@ -91,12 +95,12 @@ def _model(rows: Rows, arguments: dict[str, Any]) -> RBM:
         visible, settled["n_states"] = "softmax", len(rows.alphabet)
     visible = _units_for(X) if visible == "auto" else visible
     if visible == "bernoulli":
-        settled |= {"scaling": "max" if X.max() > 1 else None, "binarize": True}
+        settled |= {"scaling": "max" if job.any(X.max() > 1) else None, "binarize": True}
     if arguments["learning_rate"] is None:
         kinds = visible, arguments["hidden"]
         bounded = all(kind not in UNITS or UNITS[kind].states for kind in kinds)
         settled["learning_rate"] = 0.05 if bounded else 0.005
-    steps = -(-len(X) // arguments["batch_size"])
+    steps = -(-job.summed(len(X)) // arguments["batch_size"])
     settled["n_iter"] = arguments["n_iter"] or int(np.clip(_STEPS // steps, 20, 500))
     settled["visible"] = visible
     return RBM(**arguments | settled)

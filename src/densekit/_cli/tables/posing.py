@@ -10,6 +10,7 @@ from scipy import sparse
 
 from densekit._cli.data import known_labels
 from densekit._cli.flags import Dialect
+from densekit._cli.launching import own_rows
 from densekit._cli.problem import Part, Problem, Sources, rows_of
 from densekit._cli.tables import targets
 from densekit._cli.tables.layout import Layout
@@ -99,6 +100,9 @@ def pose(sources: Sources, task: str, arguments: dict[str, Any]) -> Problem:
     else:
         held = _held_out(y, classes, problem.held_share(sources.holdout), arguments["random_state"])
         problem.hold_out(held & known if table.is_spooled else held)
+    own = own_rows(len(problem.y))
+    problem.X, problem.y = rows_of(problem.X, own), problem.y[own]
+    problem.weights = None if problem.weights is None else problem.weights[own]
     problem.tell(problem.summary())
     return problem
 

@@ -98,15 +98,31 @@ class NativeEngine(HostEngine):
         self._state.steps[model] += len(table)
         self._call(machine, plan, task, len(table), model, None)
 
-    def gradient(
-        self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
-    ) -> tuple[float, Array]:
-        gradient, loss = np.zeros(self.network.size, self.dtype), 0.0
+    def add_gradient(
+        self,
+        sums: Array,
+        plan: Plan,
+        data: Dataset,
+        order: Order,
+        settings: Settings,
+        model: int = 0,
+    ) -> float:
+        loss = 0.0
         for stretch in _stretches(plan, order, settings, self.steps_per_call(plan)):
             losses = np.empty((len(stretch.rates), 2))
-            self._run(plan, self._held[data], stretch, model, gradient, losses=losses)
+            self._run(plan, self._held[data], stretch, model, sums, losses=losses)
             loss += float(losses[:, 0].sum())
-        return loss, gradient
+        return loss
+
+    def update(self, plan: Plan, gradient: Array, stretch: Stretch) -> float:
+        assert plan.optimizer is not None
+        table, losses = (
+            stretch.schedule(plan.optimizer, int(self._state.steps[0])),
+            np.empty((1, 2)),
+        )
+        slots = self._state.slots[0]
+        self._run(plan, None, stretch, 0, slots, schedule=table, losses=losses, output=gradient)
+        return float(losses[0, 1])
 
     def forward(
         self,
@@ -130,7 +146,7 @@ class NativeEngine(HostEngine):
     def _run(
         self,
         plan: Plan,
-        held: _HostData,
+        held: _HostData | None,
         stretch: Stretch,
         model: int,
         slots: Array | None,
@@ -141,7 +157,7 @@ class NativeEngine(HostEngine):
             arrays["dropout"] = np.array(stretch.settings.dropout, np.float64)
         rows = None if order.rows is None else np.ascontiguousarray(order.rows, np.int32)
         task = pack_task(
-            held.record,
+            held.record if held else NO_DATA,
             order,
             stretch.settings,
             rows=_address(rows),
@@ -153,7 +169,8 @@ class NativeEngine(HostEngine):
         )
         # A fit's threads are started once, for many calls.
         steps = 1000 if self._held else -(-order.count // plan.batch)
-        machine = self._machine(plan, min(plan.batch, order.count), held.form, steps)
+        most = plan.batch if plan.placed else max(1, min(plan.batch, order.count))
+        machine = self._machine(plan, most, held.form if held else Form.GENERAL, steps)
         if plan.optimizer:  # counted first, as a Ctrl-C during the call is raised on its return
             self._state.steps[model] += len(stretch.rates)
         self._call(machine, plan, task, len(stretch.rates), model, slots)

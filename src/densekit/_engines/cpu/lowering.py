@@ -13,7 +13,9 @@ from densekit._plan import primitives as op
 from densekit._plan.network import MIXERS, Layer
 
 Code = IntEnum(
-    "Code", "GATHER POINT FORWARD ROW_LOSS OUTPUT BACKWARD GRADIENT MAX_NORM MIX UNMIX", start=0
+    "Code",
+    "GATHER POINT FORWARD ROW_LOSS OUTPUT BACKWARD GRADIENT MAX_NORM MIX UNMIX UPDATE",
+    start=0,
 )
 Route = IntEnum("Route", "TILES BLAS SPARSE TABLE", start=0)
 
@@ -76,6 +78,10 @@ class _Instruction:
         return struct.pack("=14q4d6q2d", *numbers)
 
 
+def _on(code: Code, layer: Layer) -> _Instruction:
+    return _Instruction(code, offset=layer.offset, fan_in=layer.fan_in, fan_out=layer.fan_out)
+
+
 @lru_cache(maxsize=64)
 def lower(plan: op.Plan, rows: int, build: str, form: Form) -> Program:
     """`rows` is the most in a batch."""
@@ -99,9 +105,12 @@ class _Lowering:
         self.rows, self.blas_from, self.module = rows, BLAS_FROM[build], builds.load(build)
         self.updates = {p.layer: p for p in plan.primitives if isinstance(p, op.Update)}
         self.formulas: list[tuple[bytes, int, int, bool]] = []
-        gather, first = plan.primitives[:2]
-        assert isinstance(gather, op.Gather)
-        self.input, self.form = gather.out, Form.GENERAL
+        gather, self.form = plan.primitives[0], Form.GENERAL
+        #: None in a plan that only updates.
+        self.input = gather.out if isinstance(gather, op.Gather) else None
+        if not isinstance(gather, op.Gather):
+            return
+        first = plan.primitives[1]
         gates = any(isinstance(p, op.Backward) and p.gate == gather.out for p in plan.primitives)
         if gather.site is None and isinstance(first, op.Forward) and not gates:
             by_blas = form is Form.READY and self._route(first.layer, first.x) is Route.BLAS
@@ -131,10 +140,8 @@ class _Lowering:
         return {"formula": -1 if name is None else names.index(struct_name(name + suffix))}
 
     def _product(self, code: Code, layer: Layer, source: op.Buffer, **rest: Any) -> _Instruction:
-        made = _Instruction(code, self._route(layer, source), source=source, group=source.group)
-        return replace(
-            made, offset=layer.offset, fan_in=layer.fan_in, fan_out=layer.fan_out, **rest
-        )
+        route = self._route(layer, source)
+        return replace(_on(code, layer), route=route, source=source, group=source.group, **rest)
 
     def _mixing(self, code: Code, p: op.Mix, **rest: Any) -> _Instruction:
         return _Instruction(
@@ -155,15 +162,17 @@ class _Lowering:
 
     def _gradient(self, p: op.Gradient) -> _Instruction:
         update = self.updates.get(p.layer)
-        rest = self._named("optimizers", update.optimizer if update else None)
-        made = self._product(Code.GRADIENT, p.layer, p.x or p.delta, out=p.delta, **rest)
+        made = self._product(Code.GRADIENT, p.layer, p.x or p.delta, out=p.delta)
         made.has_biases = p.biases
         made.route = Route.TABLE if p.looks_up else made.route
         made.mixer = MIXERS.index("table") if p.table else 0
-        if update:
-            made.decays_biases = update.decays_biases
-            made.weight_l1, made.weight_l2 = update.weight_penalty
-            made.bias_l1, made.bias_l2 = update.bias_penalty
+        return self._updating(made, update) if update else made
+
+    def _updating(self, made: _Instruction, update: op.Update) -> _Instruction:
+        made = replace(made, **self._named("optimizers", update.optimizer))
+        made.has_biases, made.decays_biases = update.has_biases, update.decays_biases
+        made.weight_l1, made.weight_l2 = update.weight_penalty
+        made.bias_l1, made.bias_l2 = update.bias_penalty
         return made
 
     def instruction(self, p: op.Primitive) -> _Instruction | None:
@@ -171,6 +180,8 @@ class _Lowering:
             case op.Gather() if self.form is not Form.VERY_SPARSE:
                 code = Code.POINT if self.form is Form.READY else Code.GATHER
                 return _Instruction(code, out=p.out, site=p.site)
+            case op.Update() if self.input is None:
+                return self._updating(_on(Code.UPDATE, p.layer), p)
             case op.Gather() | op.Update():  # not needed, and fused with its gradient
                 return None
             case op.Forward() | op.Mix():
@@ -194,5 +205,5 @@ class _Lowering:
             case op.Gradient():
                 return self._gradient(p)
             case op.MaxNorm():
-                return self._product(Code.MAX_NORM, p.layer, self.input, route=Route.TILES)
+                return _on(Code.MAX_NORM, p.layer)
         raise TypeError(f"A network has no {p}.")

@@ -135,6 +135,11 @@ class Device:
         return _checked(cu.cuDevicePrimaryCtxRetain, self._handle)
 
     @property
+    def identity(self) -> bytes:
+        """The same in every process, whatever number it has there."""
+        return bytes(_checked(cu.cuDeviceGetUuid, self._handle).bytes)
+
+    @property
     def started(self) -> bool:
         return "_context" in vars(self) and os.getpid() == self._process
 

@@ -12,13 +12,16 @@ from densekit._engines.base import Engine, Loader, too_large
 from densekit._engines.cuda.carried import Carried
 from densekit._engines.cuda.graph import WORKSPACE_BYTES, Memory, Program
 from densekit._engines.cuda.lanes import Lanes
+from densekit._engines.cuda.partner import DevicePartner
 from densekit._engines.cuda.resident import Source, path_name, resident_schedule
 from densekit._engines.cuda.schedule import schedule
 from densekit._engines.cuda.staging import DeviceLoader
 from densekit._engines.cuda.state import DeviceState
 from densekit._engines.cuda.transfer import DeviceData, Scratch, Uploads
 from densekit._engines.cuda.tuning import GRAIN, Target, ceil_div
+from densekit._engines.partners import Partner
 from densekit._engines.places import Places
+from densekit._engines.ranks import Ranks
 from densekit._engines.records import NO_DATA, pack_task
 from densekit._plan.inputs import Dataset, DeviceArray, Order, Settings, State, Stretch
 from densekit._plan.network import Architecture
@@ -139,12 +142,34 @@ class CudaEngine(Engine):
     def gradient(
         self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
     ) -> tuple[float, Array]:
-        size = self.state.padded.size * self.dtype.itemsize
-        memory = self.state.memory(model)._replace(slots=self._gradient.reserve(size))
-        self.stream.fill(memory.slots, size)
+        pointer = self._gradient.reserve(self.state.padded.size * self.dtype.itemsize)
+        loss = self.gradient_into(pointer, plan, data, order, settings, model)
+        return loss, self.state.download(pointer)
+
+    def gradient_into(
+        self,
+        pointer: int,
+        plan: Plan,
+        data: Dataset,
+        order: Order,
+        settings: Settings,
+        model: int = 0,
+    ) -> float:
+        """Like `gradient`, which it leaves padded at that address."""
+        self.stream.fill(pointer, self.state.padded.size * self.dtype.itemsize)
+        memory = self.state.memory(model)._replace(slots=pointer)
         whole = Stretch(settings, order, 0, np.zeros(ceil_div(order.count, plan.batch)))
-        losses = self._descend(plan, data, whole, model, memory, None)
-        return float(losses[:, 0].sum()), self.state.download(memory.slots)
+        return float(self._descend(plan, data, whole, model, memory, None)[:, 0].sum())
+
+    def update(self, program: Program, stretch: Stretch) -> float:
+        """Runs a step of a program that only updates, and returns the penalty."""
+        optimizer, steps = program.schedule.arena.plan.optimizer, int(self.state.steps[0])
+        assert optimizer is not None
+        table = stretch.schedule(optimizer, steps)
+        return float(self._run(program, NO_DATA, stretch, 0, self.state.memory(0), table)[0, 1])
+
+    def partner(self, ranks: Ranks) -> Partner:
+        return DevicePartner(self, ranks)
 
     def _descend(
         self,
@@ -157,12 +182,24 @@ class CudaEngine(Engine):
     ) -> Array:
         program = self._program(plan, None if plan.carried else Source.of(data))
         self.name = path_name(program.schedule)
+        return self._run(program, self.held[data], stretch, model, memory, table)
+
+    def _run(
+        self,
+        program: Program,
+        data: bytes,
+        stretch: Stretch,
+        model: int,
+        memory: Memory,
+        table: Array | None,
+    ) -> Array:
+        plan = program.schedule.arena.plan
         losses = np.empty((len(stretch.rates), 2))
         dropout = stretch.settings.dropout
         numbers = self._numbers.put(np.append(dropout, () if table is None else table))
         results = self._results.reserve(losses.nbytes)
         task = pack_task(
-            self.held[data],
+            data,
             stretch.order,
             stretch.settings,
             rows=self._order_rows(stretch.order),

@@ -8,6 +8,7 @@ from densekit._engines.cuda.mixing import table_sums
 from densekit._engines.cuda.step import StepBuilder
 from densekit._engines.cuda.tuning import ceil_div
 from densekit._plan import primitives as op
+from densekit._plan.network import Layer
 
 #: cuBLAS makes a weight gradient in pieces of at most this size.
 _GRADIENT_BYTES = 64 << 20
@@ -42,7 +43,9 @@ class Gradients:
         most = self._piece_rows(layer.fan_in, layer.fan_out)
         for first in range(0, layer.fan_in, most):
             sums = jobs.View(name="gradient", offset=self.scratch, ld=layer.fan_out, exact=True)
-            epilogue = self._use_gradient(p, layer.offset + first * layer.fan_out, is_weight=True)
+            epilogue = self._use_gradient(
+                p.layer, layer.offset + first * layer.fan_out, is_weight=True
+            )
             job = self.step.library(self._operands(p, first, most), sums, epilogue)
             work = [self._counted(job), *([] if first else self._bias(p))]
             self.step.emit(work[::-1], {parameters_name(p.layer)})
@@ -55,7 +58,7 @@ class Gradients:
         tiles = iter(tuning.choose_tiles(shapes, self.target) if shapes else ())
         work: list[jobs.Job] = []
         for p in (p for p in ready if p.x):
-            use = self._use_gradient(p, self.arena.layer(p.layer).offset, is_weight=True)
+            use = self._use_gradient(p.layer, self.arena.layer(p.layer).offset, is_weight=True)
             if p in products:
                 work.append(self._counted(self.step.own_product(products[p], use, next(tiles))))
             else:
@@ -112,10 +115,25 @@ class Gradients:
         rows = _GRADIENT_BYTES // (fan_out * self.target.real_bytes)
         return min(fan_in, max(tuning.GRAIN, rows - rows % tuning.GRAIN))
 
-    def _use_gradient(self, p: op.Gradient, offset: int, *, is_weight: bool) -> jobs.Accumulate:
-        name, ld = parameters_name(p.layer), self.arena.layer(p.layer).fan_out
+    def update_from(self, start: int) -> None:
+        """One kernel for all of a plan's updates, from a gradient at that place in the arena."""
+        updates = [p for p in self.arena.plan.primitives if isinstance(p, op.Update)]
+        work: list[jobs.Job] = []
+        for p in updates:
+            layer = self.arena.layer(p.layer)
+            parts = [(layer.offset, layer.fan_in, True)] * bool(layer.fan_in)
+            parts += [(layer.bias_span.start, 1, False)] * p.has_biases
+            for offset, rows, is_weight in parts:
+                at = start + offset * self.target.real_bytes
+                sums = jobs.View(name="gradient", offset=at, ld=layer.fan_out, exact=True)
+                use = self._use_gradient(p.layer, offset, is_weight=is_weight)
+                work.append(self._counted(self.step.finishing(rows, layer.fan_out, sums, use)))
+        self.step.emit(work, {parameters_name(p.layer) for p in updates})
+
+    def _use_gradient(self, layer: Layer, offset: int, *, is_weight: bool) -> jobs.Accumulate:
+        name, ld = parameters_name(layer), self.arena.layer(layer).fan_out
         for update in self.arena.plan.primitives:
-            if isinstance(update, op.Update) and update.layer == p.layer:
+            if isinstance(update, op.Update) and update.layer == layer:
                 l1, l2 = update.weight_penalty if is_weight else update.bias_penalty
                 return jobs.Update(
                     name=name,
@@ -137,6 +155,6 @@ class Gradients:
             (self.arena.height(p.delta), self.arena.view(p.delta)),
         )
         rows, source = self.slabs.get(p.delta, whole)
-        use = self._use_gradient(p, layer.bias_span.start, is_weight=False)
+        use = self._use_gradient(p.layer, layer.bias_span.start, is_weight=False)
         job = jobs.ColumnSums(**self.step.strips(layer.fan_out), m=rows, delta=source, epilogue=use)
         return [self._counted(job)]

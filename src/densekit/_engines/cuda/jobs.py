@@ -64,6 +64,8 @@ class Layout(Config):
     #: From one model's arena to the next in a batch of them, or else 0.
     lane_bytes: int
     sites: int
+    #: From this site, a buffer has a row for each sample, not for each of its steps.
+    pooled_site: int
     penalty_parts: int
     task: int
     cursor: int
@@ -75,6 +77,7 @@ class Layout(Config):
     task_bytes: int
     step_bytes: int
     dropout_bytes: int
+    placed: bool = field(default=False, metadata={"host_only": True})
 
 
 @dataclass(kw_only=True)
@@ -347,7 +350,7 @@ class Phase(Config):
     def source(self, layout: Layout) -> str:
         cluster = f"__cluster_dims__({self.blocks}, 1, 1)" * (self.clustered and self.blocks > 1)
         lines = [
-            '#include "cuda/jobs.cuh"',
+            f'#include "cuda/{"placed" if layout.placed else "jobs"}.cuh"',
             *_struct("Plan", layout),
             *_struct("Phase", self),
             f"DK_KERNEL({KERNEL_NAME}, Plan, Phase::Jobs, Phase::blocks_per_sm, {cluster})",

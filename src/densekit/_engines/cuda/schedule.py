@@ -28,6 +28,27 @@ def schedule(plan: op.Plan, target: Target) -> Schedule:
     return _Scheduler(plan, target).finish()
 
 
+@lru_cache(maxsize=32)
+def update_schedule(plan: op.Plan, target: Target) -> Schedule:
+    """For a plan that only updates. Its arena starts with the gradient."""
+    arena = Arena(plan, target)
+    step = StepBuilder(arena)
+    gradients = Gradients(step, arena)
+    gradients.update_from(arena.reserve(arena.network.size * target.real_bytes))
+    _limit_norms(step)
+    return step.finish(penalty_parts=gradients.penalty_parts)
+
+
+def _limit_norms(step: StepBuilder) -> None:
+    limits = (p for p in step.arena.plan.primitives if isinstance(p, op.MaxNorm))
+    layers = [step.arena.layer(p.layer) for p in limits]
+    work: list[jobs.Job] = [
+        jobs.MaxNorm(**step.strips(w.fan_out), m=w.fan_in, n=w.fan_out, offset=w.offset)
+        for w in layers
+    ]
+    step.emit(work, {parameters_name(layer) for layer in layers})
+
+
 class _Scheduler:
     def __init__(self, plan: op.Plan, target: Target) -> None:
         self.plan = plan
@@ -50,7 +71,7 @@ class _Scheduler:
             if not (isinstance(p, op.Backward) and any(p.layer == q.layer for q in chained)):
                 self._run(p)
         self.gradients.finish()
-        self._max_norm([p for p in plan.primitives if isinstance(p, op.MaxNorm)])
+        _limit_norms(self.step)
 
     def finish(self) -> Schedule:
         return self.step.finish(penalty_parts=self.gradients.penalty_parts)
@@ -103,11 +124,3 @@ class _Scheduler:
             self.gradients.sum_slabs(p.out, gate)
         else:
             self.step.emit([self.step.product(operands, gate)], {p.out.name})
-
-    def _max_norm(self, limits: list[op.MaxNorm]) -> None:
-        layers = [self.arena.layer(p.layer) for p in limits]
-        work: list[jobs.Job] = [
-            jobs.MaxNorm(**self.step.strips(w.fan_out), m=w.fan_in, n=w.fan_out, offset=w.offset)
-            for w in layers
-        ]
-        self.step.emit(work, {parameters_name(layer) for layer in layers})

@@ -47,13 +47,18 @@ class DeviceState:
 
     def write(self, first: int, state: State) -> None:
         """Its models take the places from `first`."""
-        memory, models, size = self.memory(first), len(state.steps), self.padded.size
+        memory, models = self.memory(first), len(state.steps)
         self.steps[first : first + models] = state.steps
         self._stream.upload(memory.parameters, self.padded.pad(state.parameters, self._dtype))
         if state.steps.any():
             self._stream.upload(memory.slots, self.padded.pad(state.slots, self._dtype))
         else:
             self._stream.fill(memory.slots, models * self._spans[1][1])
+        self.shorten(first, models)
+
+    def shorten(self, first: int, models: int) -> None:
+        """Brings the 16-bit copy of some models' parameters up to date, if there is one."""
+        memory, size = self.memory(first), self.padded.size
         if self._is_short:
             matrix = pack_matrix(memory.parameters, self._dtype, (size, 1))
             name = f"to_{self._target.precision}"

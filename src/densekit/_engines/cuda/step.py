@@ -128,7 +128,9 @@ class StepBuilder:
         self, operands: jobs.Operands, sums: jobs.View, epilogue: jobs.Epilogue
     ) -> jobs.Finish:
         self.launches.append(jobs.LibraryProduct(**vars(operands), out=sums))
-        m, n = operands.m, operands.n
+        return self.finishing(operands.m, operands.n, sums, epilogue)
+
+    def finishing(self, m: int, n: int, sums: jobs.View, epilogue: jobs.Epilogue) -> jobs.Finish:
         quads = 4 if m * n >= 1 << 20 else 1
         blocks = ceil_div(m * n, 4 * quads * THREADS)
         return jobs.Finish(blocks=blocks, m=m, n=n, quads=quads, sums=sums, epilogue=epilogue)
@@ -159,7 +161,8 @@ class StepBuilder:
         arena, primitives = self.arena, self.arena.plan.primitives
         rows, real, reserve = arena.rows, self.target.real_bytes, arena.reserve
         drops = (p for p in primitives if isinstance(p, op.Gather | op.Forward | op.Mix))
-        sites = max((p.site + 1 for p in drops if p.site is not None), default=0)
+        groups = {p.site: p.out.group for p in drops if p.site is not None}
+        sites = max(groups, default=-1) + 1
         step_bytes = rows * (4 + real) + penalty_parts * real
         steps = tuning.steps_per_graph(
             step_bytes, 0 if resident else len(self.launches), self.target
@@ -177,6 +180,7 @@ class StepBuilder:
             slots=OPTIMIZERS[optimizer].slots if optimizer else 0,
             lane_bytes=0,
             sites=sites,
+            pooled_site=min((site for site in groups if groups[site] > 1), default=sites),
             penalty_parts=penalty_parts,
             task=task,
             cursor=task + TASK_BYTES,
@@ -188,6 +192,7 @@ class StepBuilder:
             task_bytes=TASK_BYTES,
             step_bytes=_STEP_BYTES,
             dropout_bytes=_DROPOUT_BYTES,
+            placed=arena.plan.placed,
         )
         layout.lane_bytes = arena.size * self.target.laned
         begin, end = jobs.Phase(jobs=[jobs.Begin(blocks=1)]), jobs.Phase(jobs=[jobs.End(blocks=1)])

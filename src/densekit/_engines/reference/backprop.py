@@ -22,7 +22,7 @@ class BackpropMachine(Machine):
         match p:
             case op.Gather():
                 x = self.data.dense_rows(rows, self.parameters.dtype)
-                values[p.out] = x if p.site is None else x * self._dropout(p.site, x)
+                values[p.out] = x if p.site is None else x * self._dropout(p.site, x, 1)
             case op.Forward():
                 weights, biases = p.layer.weights(self.parameters), p.layer.biases(self.parameters)
                 self._activate(p, values[p.x] @ weights + biases, rows)
@@ -51,9 +51,9 @@ class BackpropMachine(Machine):
             case _:
                 raise TypeError(f"A network has no {p}.")
 
-    def _dropout(self, site: int, like: Array) -> Array:
-        rate, seed = self.settings.dropout[site], self.settings.seed
-        return dropout_factors(rate, like.shape, seed, self.step, site).astype(like.dtype)
+    def _dropout(self, site: int, like: Array, group: int) -> Array:
+        rate, seed, place = self.settings.dropout[site], self.settings.seed, self.place // group
+        return dropout_factors(rate, like.shape, seed, self.step, site, place).astype(like.dtype)
 
     def _present(self, buffer: op.Buffer, rows: Array) -> Array:
         if self.data.mask is None or buffer.group > 1:
@@ -66,7 +66,7 @@ class BackpropMachine(Machine):
     def _activate(self, p: op.Forward | op.Mix, z: Array, rows: Array) -> None:
         activation = ACTIVATIONS[p.activation] if isinstance(p.activation, str) else p.activation
         out, present = activation.value(z), self._present(p.out, rows)
-        factors = 1 if p.site is None else self._dropout(p.site, out)
+        factors = 1 if p.site is None else self._dropout(p.site, out, p.out.group)
         if p.slope is not None:
             at = out if activation.slope_from_output else z
             self.values[p.slope] = np.where(present, activation.slope(at), 0) * factors

@@ -25,7 +25,7 @@ class ReferenceEngine(HostEngine):
         results = []
         for model, stretch in enumerate(stretches):
             machine = self._machine(plan, data, stretch.settings, model)
-            losses = np.empty((len(stretch.rates), 2))
+            losses, machine.place = np.empty((len(stretch.rates), 2)), stretch.order.place
             for i, (size, decay) in enumerate(stretch.schedule(plan.optimizer, machine.step)):
                 start = (stretch.first + i) * plan.batch
                 machine.size, machine.decay = float(size), float(decay)
@@ -43,16 +43,31 @@ class ReferenceEngine(HostEngine):
             machine.step += 1
         self._state.steps[model] = machine.step
 
-    def gradient(
-        self, plan: op.Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
-    ) -> tuple[float, Array]:
-        machine = self._machine(plan, data, settings, model)
-        loss = 0.0
+    def add_gradient(
+        self,
+        sums: Array,
+        plan: op.Plan,
+        data: Dataset,
+        order: Order,
+        settings: Settings,
+        model: int = 0,
+    ) -> float:
+        machine, loss = self._machine(plan, data, settings, model), 0.0
+        machine.gradient, machine.place = sums, order.place
         for start in range(0, order.count, plan.batch):
             machine.run(order.take(start, start + plan.batch))
             loss += machine.loss
             machine.step += 1
-        return loss, machine.gradient
+        return loss
+
+    def update(self, plan: op.Plan, gradient: Array, stretch: Stretch) -> float:
+        assert plan.optimizer is not None
+        machine = self._machine(plan, Dataset(None), stretch.settings, 0)
+        ((machine.size, machine.decay),) = stretch.schedule(plan.optimizer, machine.step).tolist()
+        machine.gradient, machine.per_weight = gradient, stretch.settings.loss_scale
+        machine.run(np.empty(0, np.int32))
+        self._state.steps[0] += 1
+        return machine.penalty
 
     def forward(
         self,

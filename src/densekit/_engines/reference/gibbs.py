@@ -23,7 +23,7 @@ class GibbsMachine(Machine):
         return layer.biases(self.parameters)
 
     def _uniforms(self, shape: tuple[int, ...], site: int) -> Array:
-        return random.uniform(random.draws(shape, self.settings.seed, self.step, site))
+        return random.uniform(random.draws(shape, self.settings.seed, self.step, site, self.place))
 
     def _apply(self, p: op.Primitive, rows: Array, turn: int = 0) -> None:
         values = self.values

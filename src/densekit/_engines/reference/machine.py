@@ -21,6 +21,8 @@ class Machine(ABC):
     slots: Array
     gradient: Array
     step: int
+    #: That of the batch's first row, in one that ranks share.
+    place: int = 0
     # The step's two numbers from the schedule.
     size: float = 0.0
     decay: float = 1.0

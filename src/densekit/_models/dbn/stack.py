@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
 from sklearn.utils import Tags, check_random_state
 
+from densekit._engines import ranks
 from densekit._math.units import UNITS
 from densekit._models import inputs, limits
 from densekit._models.base import Model
@@ -140,6 +141,7 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Train the layers in turn. If that fails or is interrupted, the model stays as it was."""
         self._validate_params()
+        ranks.current().refuse("A DBN")
         if not (widths := limits.hidden_widths(self.hidden_layer_sizes)):
             raise ValueError("hidden_layer_sizes must have at least one layer.")
         with self._one_fit(X=X, sample_weight=sample_weight):

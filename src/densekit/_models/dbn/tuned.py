@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from densekit._engines import ranks
 from densekit._models import limits
 from densekit._models.dbn.stack import epochs_for, lowest_rate, train_layers
 from densekit._models.mlp.classifier import MLPClassifier
@@ -51,6 +52,7 @@ class _Pretrained:
     def _pretrain(
         self: Any, weights: Weights, examples: Examples, random: np.random.RandomState
     ) -> None:
+        ranks.current().refuse("A DBN")
         data, rate = examples.training, self.pretrain_learning_rate
         if self.pretrain_iter == 0 or len(weights.widths) == 2:
             return

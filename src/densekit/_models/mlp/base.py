@@ -15,6 +15,7 @@ from densekit._models.mlp.fitting import Fitting, Given
 from densekit._models.mlp.predicting import Predicting
 from densekit._models.mlp.weights import Weights
 from densekit._training.loop import Observer
+from densekit._training.parallel import in_turn
 from densekit._training.together import Fit, run_alone
 from densekit._typing import Array
 
@@ -127,7 +128,7 @@ class BaseMLP(Predicting):
         data = dict(zip(_DATA, (*training, *validation), strict=True))
         with self._one_fit(incremental=incremental, **data):
             task = self._task(training, validation, Company(), incremental, observer)
-            _, found = run_alone(task, self._keeper.using)
+            _, found = run_alone(in_turn(task), self._keeper.using)
         for warning in found:  # last, so that one raised as an error leaves a fitted model
             warnings.warn(warning, stacklevel=3)
         return self

@@ -11,6 +11,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
+from densekit._engines import ranks
 from densekit._math.losses import LogisticLoss, SoftmaxLoss
 from densekit._models import inputs
 from densekit._models.limits import FRACTION
@@ -175,7 +176,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
                 f"Multioutput target data is not supported with label binarization: y is {kind}, "
                 "but must be one column of labels or a matrix of 0 and 1."
             )
-        found = unique_labels(y)
+        found = np.unique(ranks.current().joined(unique_labels(y)))
         if first and (not incremental or y.ndim == 2):
             self.classes_ = found
         elif not incremental and set(found) != set(self.classes_):
@@ -218,7 +219,9 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
                     'class_weight="balanced" cannot be estimated from one call of partial_fit. '
                     "Pass a dict, for example from sklearn.utils.compute_class_weight."
                 )
-            totals = np.bincount(class_indices(y), weights, len(self.classes_))
+            totals = ranks.current().summed(
+                np.bincount(class_indices(y), weights, len(self.classes_))
+            )
             share = totals.sum() / np.count_nonzero(totals)
             return np.divide(share, totals, out=np.zeros(len(totals)), where=totals > 0)
         result = compute_class_weight(self.class_weight, classes=self.classes_, y=self.classes_)

@@ -96,7 +96,7 @@ def _record(model: "BaseMLP", members: list["BaseMLP"]) -> None:
         longest = max(map(len, curves))
         held = [curve + curve[-1:] * (longest - len(curve)) for curve in curves]
         model.loss_curve_ = np.mean(held, axis=0).tolist()
-    for number, member in enumerate(members if model.verbose else (), 1):
+    for number, member in enumerate(members if model._speaks else (), 1):
         print(f"Member {number}: {member.n_iter_} iterations, loss = {member.loss_:.8f}")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
-from densekit._engines import select
+from densekit._engines import ranks, select
 from densekit._engines.base import Engine
 from densekit._engines.streaming import host_budget
 from densekit._math.optimizers import OPTIMIZERS, Moments
@@ -55,7 +55,7 @@ class Fitting:
         self, model: "BaseMLP", company: Company, *, incremental: bool, observer: Observer | None
     ) -> None:
         self.model, self.company, self.incremental = model, company, incremental
-        self.observer = observer or (reports.Printer() if model.verbose else Observer())
+        self.observer = observer or (reports.Printer() if model._speaks else Observer())
         self.first = not hasattr(model, "coefs_") or not (model.warm_start or incremental)
         self.random = check_random_state(model.random_state)
         self.warnings: list[Warning] = []
@@ -96,15 +96,14 @@ class Fitting:
         if not np.isfinite(weights.flat).all():
             raise reports.Diverged(reports.diverged_error(model))
         model._show(weights)
-        if not self.incremental and (
-            warning := reports.one_class_warning(model, examples.training)
-        ):
+        whole = not (self.incremental or ranks.current().are_joined)
+        if whole and (warning := reports.one_class_warning(model, examples.training)):
             self.warnings.append(warning)
 
     def _choose_engine(self, dtype: np.dtype[Any]) -> None:
         model, X, size = self.model, self.examples.X, self.network.size
         epochs = 1 if self.incremental else model.max_iter
-        flops = 6.0 * size * X.shape[0] * epochs * self.company.size
+        flops = 6.0 * size * ranks.current().summed(X.shape[0]) * epochs * self.company.size
         # Rounding errors would derail L-BFGS's line search.
         exact = model.precision == "auto" and self.optimizer is None
         precision = "float64" if exact else model.precision
@@ -120,6 +119,8 @@ class Fitting:
             raise ValueError("A validation set needs both X_val and y_val.")
         if self.incremental and model.early_stopping:
             raise ValueError("partial_fit does not support early_stopping=True")
+        if self.optimizer is None:
+            ranks.current().refuse('solver="lbfgs"')
         unusable = [name for name in _NOT_FOR_LBFGS if getattr(model, name)] + ["X_val"] * X_val
         if self.optimizer is None and unusable:
             raise ValueError(
@@ -190,6 +191,7 @@ class Fitting:
     def _descend(self, parameters: Array) -> Fit[Array]:
         model, examples = self.model, self.examples
         history, settings = self._history(), self._settings()
+        self.rows = ranks.current().summed(examples.count)
         sites = [site for site, rate in enumerate(settings.dropout) if rate]
         if sites:  # the rows seen make a warm start drop other units than the fit before it
             settings = replace(settings, seed=orders.draw_key(self.random) ^ history.rows_seen)
@@ -201,7 +203,7 @@ class Fitting:
             plan=_plan(self.network, self._batch(), self.optimizer, tuple(sites), limited),
             state=state,
             data=data,
-            rows=examples.count,
+            rows=self.rows,
             orders=self._orders(rows),
             settings=settings,
             schedule=schedule,
@@ -234,7 +236,7 @@ class Fitting:
         return loop.state.parameters[0]
 
     def _batch(self) -> int:
-        asked, rows = self.model.batch_size, self.examples.count
+        asked, rows = self.model.batch_size, self.rows
         if asked != "auto" and asked > rows:
             message = (
                 f"Got `batch_size` larger than sample size. It is going to be clipped to {rows}."

@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags
 
+from densekit._engines import ranks
 from densekit._models import inputs
 from densekit._models.base import Interrupted, Model
 from densekit._models.company import Company
@@ -196,17 +197,18 @@ class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Mode
             data = replace(data, X=states)
         low, high = summary.range(data)
         found = cautions.about_data(fitted.coding.units.kind, low, high)
-        batch = 1 << (len(data) - 1).bit_length() if one_step else self.batch_size
+        rows = ranks.current().summed(len(data))
+        batch = 1 << (rows - 1).bit_length() if one_step else self.batch_size
         learning = Learning(
             arguments=self,
             fitted=fitted,
             data=data,
             progress=self._progress(fitted),
             epochs=1 if incremental else int(self.n_iter),
-            batch=int(batch if incremental else min(batch, len(data))),
+            batch=int(batch if incremental else min(batch, rows)),
             falls=not incremental,
             within_one=max(-low, high) <= 1,
-            observer=observer or (self._printer() if self.verbose and not one_step else None),
+            observer=observer or (self._printer() if self._speaks and not one_step else None),
             gauge=lambda current: self._gauge(current, watched),
             company=company,
         )

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.utils import check_random_state
 
+from densekit._engines import ranks
 from densekit._models import inputs, limits
 from densekit._models.rbm import chains
 from densekit._models.rbm.base import BaseRBM
@@ -142,7 +143,7 @@ class BernoulliRBM(BaseRBM):
         self.intercept_hidden_ = np.zeros(self.n_components, dtype)
         self.intercept_visible_ = np.zeros(X.shape[1], dtype)
         self.h_samples_ = np.zeros((self.batch_size, self.n_components), dtype)
-        self._seed, self.random_state_ = draw_key(random), random
+        self._seed, self.random_state_ = ranks.current().first(draw_key(random)), random
         return Dataset(X), Summary.of(X, None)
 
     def _gauge(self, fitted: Fitted, X: Array) -> float:

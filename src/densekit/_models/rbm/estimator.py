@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import validate_data
 
-from densekit._engines import select
+from densekit._engines import ranks, select
 from densekit._models import inputs
 from densekit._models.limits import check_count
 from densekit._models.rbm import arguments, cautions, chains, partition
@@ -383,10 +383,11 @@ class RBM(BaseRBM):
 
     def _start(self, X: Any, weights: Array | None) -> tuple[Dataset, Summary]:
         single = X.dtype == np.float32 or (X.dtype == np.uint8 and self.scaling)
-        units = Units(self.visible, X.shape[1])
+        units, job = Units(self.visible, X.shape[1]), ranks.current()
         if self.visible == "softmax":
             X = checked_states(dense(X), self.n_states)
-            units = Units("softmax", X.shape[1], int(self.n_states or int(X.max()) + 1))
+            most = max(job.gathered(int(X.max())))
+            units = Units("softmax", X.shape[1], int(self.n_states or most + 1))
         data = Coding(units).dataset(X, weights)
         summary = Summary.of(data.X, weights, spread=self.visible == "gaussian")
         coding, means = Coding(units), summary.means
@@ -400,11 +401,13 @@ class RBM(BaseRBM):
             coding, means = Coding(units, 0 * means, np.full(len(means), largest)), means / largest
         random = check_random_state(self.random_state)
         machine = Boltzmann(units, Units(self.hidden, int(self.n_components)))
-        flat = initial_parameters(machine, means, max(1e-3, 0.5 / (len(data) + 1)), random)
+        flat = initial_parameters(
+            machine, means, max(1e-3, 0.5 / (job.summed(len(data)) + 1)), random
+        )
         self._show(Fitted(machine, flat.astype(np.float32 if single else np.float64), coding))
         self.feature_mean_, self.feature_scale_ = coding.mean, coding.scale
         self.n_states_, self._kinds = units.levels, [self.visible, self.hidden]
-        self._seed = draw_key(random)
+        self._seed = job.first(draw_key(random))
         return data if coding.scale is None else coding.dataset(X, weights), summary
 
     def _gauge(self, fitted: Fitted, X: Array) -> float:

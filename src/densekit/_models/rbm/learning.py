@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from densekit._engines import ranks
 from densekit._math.optimizers import Moments
 from densekit._models.company import Company, held_by
 from densekit._models.rbm.fitted import Fitted
@@ -80,7 +81,8 @@ class Learning:
         """The trained machine, where it got to, and the `engine`, `epochs`, `ending`, `seconds`."""
         arguments, fitted, recipe = self.arguments, self.fitted, self._recipe()
         plan = gibbs.training_plan(fitted.machine, self.batch, recipe)
-        flops = float(plan.flops_per_row) * len(self.data) * self.epochs * self.company.size
+        rows_in_all = ranks.current().summed(len(self.data))
+        flops = float(plan.flops_per_row) * rows_in_all * self.epochs * self.company.size
         # The statistics are multiplied by each row's signed weight, which must be modest too.
         modest = self.data.weights is None and arguments.sparsity_cost <= 10
         modest &= 1 / 16 <= self.batch / (recipe.chains or self.batch) <= 1
@@ -96,14 +98,14 @@ class Learning:
             plan=plan,
             state=self._state(plan, recipe),
             data=data,
-            rows=len(self.data),
-            orders=self._orders(rows),
+            rows=rows_in_all,
+            orders=self._orders(rows, rows_in_all),
             settings=self._settings(),
             schedule=Schedule(kind, self._rate(), self.epochs),
             patience=Patience("training loss", 0, math.inf),
             history=History(),
             observer=self.observer or Observer(),
-            gauge=self._measure,
+            gauge=lambda read: ranks.current().first(self._measure(read)),
             most_bytes=arguments.max_data_memory,
         )
         job = Job(*choice, loop, held_by(loop, self.data.X))
@@ -152,10 +154,10 @@ class Learning:
             else float(arguments.sparsity_cost),
         )
 
-    def _orders(self, some: Array | None) -> Iterator[Order]:
+    def _orders(self, some: Array | None, rows_in_all: int) -> Iterator[Order]:
         """Keyed by the steps done, so that a fit equals as many calls of `partial_fit`."""
         rows = len(self.data)
-        for step in count(self.progress.steps, -(-rows // self.batch)):
+        for step in count(self.progress.steps, -(-rows_in_all // self.batch)):
             key = orders.key_at(self.progress.seed, step)
             yield Order(rows, some, key if self.arguments.shuffle else None)
 

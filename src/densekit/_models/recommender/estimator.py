@@ -10,6 +10,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils._param_validation import StrOptions
 
+from densekit._engines import ranks
 from densekit._models import limits
 from densekit._models.base import Interrupted, Model
 from densekit._models.rbm import arguments
@@ -128,6 +129,7 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
             With pairs, their ratings: up to 32 distinct numbers. A pair's last one counts.
         """
         self._validate_params()
+        ranks.current().refuse("RBMRecommender")
         with self._one_fit(X=X, y=y):
             ending = self._train(X, y)
         if ending is Ending.INTERRUPTED:

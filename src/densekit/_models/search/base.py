@@ -12,6 +12,7 @@ from sklearn.pipeline import Pipeline
 from sklearn.utils import indexable
 from sklearn.utils.validation import _check_method_params
 
+from densekit._engines import ranks
 from densekit._models import inputs
 from densekit._models.search.candidates import Setting, has_callbacks, may_be_batched
 from densekit._models.search.evaluation import Options, evaluate, thread_cap
@@ -46,6 +47,7 @@ class BatchedSearch(BaseSearchCV, ABC):
         -------
         self
         """
+        ranks.current().refuse("A search")
         if self._batches():
             with checkpoints.fitting(lambda: self, {"X": X, "y": y} | params):
                 self._search(X, y, params)

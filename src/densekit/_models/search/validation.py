@@ -15,6 +15,7 @@ from sklearn.utils import indexable
 from sklearn.utils._param_validation import validate_params
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
+from densekit._engines import ranks
 from densekit._models import inputs
 from densekit._models.search.candidates import may_be_batched
 from densekit._models.search.evaluation import Options, evaluate
@@ -86,6 +87,7 @@ def cross_validate(
         An entry a fold under "fit_time", "score_time" and "test_score", or "test_<name>" for each
         of several scorers; and, if asked for, under "train_score", "estimator" and "indices".
     """
+    ranks.current().refuse("Cross-validation")
     if not may_be_batched(estimator):
         return model_selection.cross_validate(**locals())
 

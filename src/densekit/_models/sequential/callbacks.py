@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from densekit._engines import ranks
 from densekit._io.files import check_writable
 from densekit._models.limits import check_count
 
@@ -140,7 +141,7 @@ class EarlyStopping(_Watcher):
         self.wait += 1
         if self.wait >= self.patience:
             self.stopped_epoch, self.model.stop_training = epoch, True
-            if self.verbose:
+            if self.verbose and not ranks.current().rank:
                 print(f"Epoch {epoch + 1}: early stopping")
 
     def on_train_end(self, logs: Logs | None = None) -> None:
@@ -176,7 +177,7 @@ class ModelCheckpoint(_Watcher):
             check_writable(Path(self.filepath))
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        if self.save_best_only and not self._improves(logs):
+        if (self.save_best_only and not self._improves(logs)) or ranks.current().rank:
             return
         try:
             path = Path(self.filepath.format(epoch=epoch + 1, **logs or {}))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from densekit._engines import ranks
 from densekit._models.sequential.objectives import Objective
 from densekit._models.sequential.samples import Samples, as_array, classes_of
 from densekit._plan.inputs import Dataset
@@ -85,9 +86,9 @@ class Arrays:
     """An epoch is one pass over the samples or, with `steps`, goes on where the last one ended."""
 
     def __init__(self, samples: Samples, batch: int, steps: int | None, *, shuffle: bool) -> None:
-        self.first, self.held = samples, [samples]
-        self._batch, self._shuffle, self._next = min(batch, samples.count), shuffle, 0
-        self._whole = -(-samples.count // self._batch)
+        self.first, self.held, count = samples, [samples], ranks.current().summed(samples.count)
+        self._batch, self._shuffle, self._next = min(batch, count), shuffle, 0
+        self._whole = -(-count // self._batch)
         self.steps: int | None = steps or self._whole
         #: An epoch's work, in passes over `first`.
         self.passes = (steps or self._whole) / self._whole
@@ -106,6 +107,7 @@ class Batches:
     def __init__(self, source: Any, read: Reader, steps: int | None) -> None:
         if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise ValueError(f"x must be an array, or an iterable of batches, not {source!r}.")
+        ranks.current().refuse("An iterable of batches")
         self._source, self._read, self.steps, self.held = source, read, steps, list[Samples]()
         self.passes = float(steps or (len(source) if hasattr(source, "__len__") else 1000))
         rest = self._pass()

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import check_random_state
 
-from densekit._engines import select
+from densekit._engines import ranks, select
 from densekit._engines.base import Engine
 from densekit._models import inputs
 from densekit._models.devices import EngineKeeper
@@ -244,7 +244,7 @@ class Sequential(Structure):
         elif validation_data is not None:
             validation = [self._examples(*feeding.four_parts(validation_data, "validation_data"))]
         history = History()
-        reporters = [history, *[Printer()] * bool(verbose)]
+        reporters = [history, *[Printer()] * bool(verbose and not ranks.current().rank)]
         training = Training(self, feed.first, callbacks or (), reporters)
         self.stop_training, self.history = False, history
         for callback in (*(callbacks or ()), *reporters):
@@ -288,7 +288,7 @@ class Sequential(Structure):
         with training.session(self._keeper, 3), training.engine.holding(samples.data):
             metrics = training.metrics([samples], len(samples.data))
             # A power of two, so that few sizes of batch need kernels of their own.
-            batch = 1 << (samples.count - 1).bit_length()
+            batch = 1 << (ranks.current().summed(samples.count) - 1).bit_length()
             ((count, total),) = training.run(feeding.Run(samples, batch, range(1)))
         return _answer({"loss": total / count} | metrics, return_dict)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from densekit._engines.base import Engine
+from densekit._engines.ranks import ALONE, Ranks
 from densekit._models.sequential.objectives import Metric, Objective, measure
 from densekit._models.sequential.samples import Samples
 from densekit._plan.backprop import prediction_plan
@@ -62,10 +63,11 @@ def scores_of(
     objective: Objective,
     metrics: Sequence[str | Metric],
     most: int | None = None,
+    job: Ranks = ALONE,
 ) -> dict[str, float]:
     """The loss, with no penalty, and the metrics. With `most`, only those, on so many rows."""
     parts = zip(*(_scored(engine, samples, most) for samples in batches), strict=True)
-    scores, y, weights = map(np.concatenate, parts)
+    scores, y, weights = (job.joined(np.concatenate(part)) for part in parts)
     if not len(y) and most is None:
         raise ValueError("Every step is masked, so there is nothing to measure.")
     with (

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from densekit._engines import ranks
 from densekit._engines.base import DeviceError, Engine
-from densekit._engines.streaming import streamed
+from densekit._engines.ranked import sharing_work
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._models.devices import EngineKeeper
 from densekit._models.sequential import resuming, running
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 #: The training metrics of an epoch are measured on about this many rows.
 _MEASURED_ROWS = 2048
-_BATCH_HOOKS = [f"on_{train}batch_{when}" for train in ("", "train_") for when in ("begin", "end")]
+_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 
 
 class Training:
@@ -50,10 +51,16 @@ class Training:
             self.compiled.optimizer,
             [x.trainable for x in model.layers],
         )
-        self.by_batch = any(c._overrides(hook) for c in callbacks for hook in _BATCH_HOOKS)
+        self._ranks = ranks.current()
+        #: The hooks that any rank's callbacks have.
+        self._hooks = set(
+            self._ranks.summed([h for h in _HOOKS for c in callbacks if c._overrides(h)])
+        )
+        self.by_batch = any("batch" in hook for hook in self._hooks)
         self._plans: dict[Any, Plan] = {}
         self.position = resuming.Position()
         self._page: Page | None = None
+        self.compiled.seed = self._ranks.first(self.compiled.seed)
         if not any(stage.trains for stage in first.lowered.stages):
             raise ValueError("The model has no trainable weights. Set a layer's trainable to True.")
 
@@ -61,15 +68,17 @@ class Training:
     def session(self, keeper: EngineKeeper, passes: float) -> Iterator[None]:
         """While it lasts, an engine has the weights. An error or Ctrl-C keeps the work so far."""
         model, rule = self.model, self.optimizer._rule()[0]
-        with model._engine(self.first, passes, keeper) as engine:
-            self.engine: Engine = streamed(engine, [self.first.data], model.max_data_memory)
+        rows = len(self.first.data)
+        with model._engine(self.first, passes * self._ranks.summed(rows) / rows, keeper) as engine:
+            self.engine: Engine = sharing_work(engine, [self.first.data], model.max_data_memory)
             engine.require_room(OPTIMIZERS[rule].slots)
             state = State.fresh(self.first.lowered.flat(engine.dtype)[None], rule)
             kept = self.compiled
             if kept.slots is not None and kept.slots.shape == state.slots[0].shape:
                 state.slots[0], state.steps[0] = kept.slots, kept.steps
             self.load(state)
-            self._shown, model.engine_ = True, engine.name
+            # Across ranks, the engine has taken the weights of the first.
+            self._shown, model.engine_ = not self._ranks.are_joined, engine.name
             try:
                 yield
             except BaseException:
@@ -99,10 +108,10 @@ class Training:
 
     def call(self, hook: str, *arguments: Any) -> None:
         names = hook, hook.replace("train_batch", "batch")
-        if wanted := [c for c in self.callbacks if any(map(c._overrides, names))]:
+        if self._hooks.intersection(names):
             self._show()
             before = self.first.lowered.flat(self.engine.dtype)
-            for callback in wanted:
+            for callback in self.callbacks:
                 getattr(callback, hook)(*arguments)
             trainable = [layer.trainable for layer in self.model.layers]
             if hook != "on_train_end" and (
@@ -112,7 +121,9 @@ class Training:
                     "A callback cannot compile the model, or change its layers or which of them "
                     "train. Do that between two calls of fit, the second with initial_epoch."
                 )
-            if not np.array_equal(after := self.first.lowered.flat(self.engine.dtype), before):
+            self.model.stop_training = self._ranks.any(self.model.stop_training)
+            after = self.first.lowered.flat(self.engine.dtype)
+            if self._ranks.any(not np.array_equal(after, before)):
                 self.engine.write(replace(self.engine.read(), parameters=after[None]))
         for reporter in self.reporters:
             getattr(reporter, hook)(*arguments)
@@ -143,7 +154,8 @@ class Training:
         )
         key = key_at(settings.seed, self._steps - run.steps.start) if run.shuffled else None
         rates = np.full(len(run.steps), optimizer.learning_rate)
-        whole = Stretch(settings, replace(samples.order, key=key), run.steps.start, rates)
+        order = replace(samples.order, key=key, count=self._ranks.summed(len(samples.data)))
+        whole = Stretch(settings, order, run.steps.start, rates)
         plan, each = self._plan(samples, run.batch), samples.lowered.steps
         self._shown = False
         for rows, loss, penalty in run_pass(
@@ -185,21 +197,24 @@ class Training:
 
     def _save_if_due(self, *, ended: bool = False) -> None:
         if page := self._page:
-            stopping = page.signals.received
+            stopping = page.is_stopping()
             if ended or stopping or page.is_due(self.position.epochs):
                 page.keep(resuming.progress(self))
                 page.flush()
                 page.begin(self.position.epochs)
             if stopping:
+                page.flush_if_stopping()
                 raise KeyboardInterrupt
 
     def metrics(self, batches: Sequence[Samples], most: int) -> Logs:
         if not (metrics := self.compiled.metrics):
             return {}
-        return running.scores_of(self.engine, batches, self.objective, metrics, most)
+        return running.scores_of(self.engine, batches, self.objective, metrics, most, self._ranks)
 
     def _validate(self, batches: Sequence[Samples]) -> Logs:
-        logs = running.scores_of(self.engine, batches, self.objective, self.compiled.metrics)
+        logs = running.scores_of(
+            self.engine, batches, self.objective, self.compiled.metrics, None, self._ranks
+        )
         lowered = self.first.lowered
         if any(any(s.weight_penalty) or any(s.bias_penalty) for s in lowered.stages):
             logs["loss"] += lowered.penalty(self.engine.read_parameters()[0])

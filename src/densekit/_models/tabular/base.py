@@ -12,6 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils._param_validation import StrOptions
 
+from densekit._engines import ranks
 from densekit._math.activations import ACTIVATIONS
 from densekit._models import inputs, limits
 from densekit._models.base import Interrupted, Model
@@ -24,6 +25,7 @@ from densekit._plan.backprop import prediction_plan
 from densekit._plan.inputs import Dataset, Order, State
 from densekit._plan.network import ENTRY_WIDTH, Stack, Stage
 from densekit._training.loop import Ending, Loop, Observer
+from densekit._training.parallel import in_turn
 from densekit._training.together import Fit, run_alone
 from densekit._typing import Array
 
@@ -109,7 +111,7 @@ class BaseTabular(Model):
         self._validate_params()
         with self._one_fit(X=X, y=y, sample_weight=sample_weight):
             task = self._task((X, y, sample_weight), Company(), observer)
-            _, found = run_alone(task, self._keeper.using)
+            _, found = run_alone(in_turn(task), self._keeper.using)
             self.close()
         for warning in found:  # last, so that one raised as an error leaves a fitted model
             warnings.warn(warning, stacklevel=3)
@@ -135,11 +137,11 @@ class BaseTabular(Model):
         adopt(self, learnt)
         members = Members(
             self,
-            with_lasso(self._network(), len(data)),
+            with_lasso(self._network(), ranks.current().summed(len(data))),
             data,
             check_random_state(self.random_state),
         )
-        jobs = members.jobs(company.size, observer or (Printer() if self.verbose else None))
+        jobs = members.jobs(company.size, observer or (Printer() if self._speaks else None))
         yield jobs
         self.engine_ = jobs[0].engine
         loops = [job.work for job in jobs if isinstance(job.work, Loop)]

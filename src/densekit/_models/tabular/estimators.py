@@ -8,8 +8,10 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d
 
+from densekit._engines import ranks
 from densekit._io.limits import MOST_CLASSES
 from densekit._models.mlp.ensemble import spread
+from densekit._models.scaling import fit_scaling
 from densekit._models.tabular.base import BaseTabular
 from densekit._typing import Array
 
@@ -66,14 +68,15 @@ class TabularClassifier(ClassifierMixin, BaseTabular):
     def _learn_targets(self, y: Array, weights: Array | None) -> Array:
         y = column_or_1d(y)
         check_classification_targets(y)
-        self.classes_, labels = np.unique(y, return_inverse=True)
+        own, labels = np.unique(y, return_inverse=True)
+        self.classes_ = np.unique(ranks.current().joined(own))
         if len(self.classes_) < 2:
             raise ValueError(f"y has only one class, {self.classes_.tolist()[0]!r}.")
         if len(self.classes_) > MOST_CLASSES:
             raise ValueError(
                 f"y has {len(self.classes_):,} classes, but the most is {MOST_CLASSES:,}."
             )
-        return labels.astype(np.int32)
+        return np.searchsorted(self.classes_, own).astype(np.int32)[labels]
 
     @property
     def _outputs(self) -> int:
@@ -107,11 +110,13 @@ class TabularRegressor(RegressorMixin, BaseTabular):
         y = check_array(y.reshape(len(y), -1), dtype=np.float64, input_name="y")
         if weights is not None:  # so that a row with no weight sets neither the unit nor the range
             y = np.where(weights[:, None] > 0, y, y[weights.argmax()])
-        unit = np.maximum(np.abs(y).max(axis=0), 1e-300)  # so that no square overflows
-        mean = np.average(y / unit, 0, weights)
-        scale = np.sqrt(np.average(np.square(y / unit - mean), 0, weights))
-        self._target = np.stack([mean * unit, scale * unit, y.min(axis=0), y.max(axis=0)])
-        return ((y / unit - mean) / np.where(scale > 0, scale, 1)).astype(np.float32)
+        ends = ranks.current().joined(np.stack([y.min(axis=0), y.max(axis=0)]))
+        unit = np.maximum(np.abs(ends).max(axis=0), 1e-300)  # so that no square overflows
+        mean, scale = fit_scaling(
+            "standard", y / unit, np.ones(len(y)) if weights is None else weights
+        )
+        self._target = np.stack([mean * unit, scale * unit, ends.min(axis=0), ends.max(axis=0)])
+        return ((y / unit - mean) / scale).astype(np.float32)
 
     @property
     def _outputs(self) -> int:

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from densekit._engines import select
+from densekit._engines import ranks, select
 from densekit._engines.places import Rows
 from densekit._math.optimizers import Moments
+from densekit._models import inputs
 from densekit._models.company import held_by
 from densekit._models.mlp.weights import initial_parameters
 from densekit._models.tabular import encoding
@@ -61,8 +62,11 @@ class Members:
         if network.loss == "softmax":  # so that each share has its part of each class
             rows = rows[np.argsort(self.data.y[rows], kind="stable")]
         shares = max(_SHARES, len(rows) // _MOST_HELD)
-        held = len(rows) // shares * (len(rows) >= _SHARES * _LEAST_HELD)
-        count = len(rows) - held
+        counts = ranks.current().gathered(len(rows))
+        held = (
+            len(rows) // shares * (sum(counts) >= _SHARES * _LEAST_HELD and min(counts) >= shares)
+        )
+        count = ranks.current().summed(len(rows) - held)
         batch = min(
             count, model.batch_size or (64 if count < 4000 else 256 if count < 2e5 else 1024)
         )
@@ -72,7 +76,7 @@ class Members:
         depth = len(model._hidden)
         dense = sum(layer.fan_in * layer.fan_out for layer in network.layers[-depth - 1 :])
         flops = 6.0 * dense * count * epochs * model.n_models * fits
-        choice = select.resolve(model.device, model.precision, np.dtype(np.float32), flops)
+        choice = inputs.choose_engine(model, None, model.precision, np.dtype(np.float32), flops)
         with select.open_engine(network, *choice) as engine:
             engine.require_room(2)
         rates = [0.0] * (len(network.stages) - depth) + [model.dropout] * depth
@@ -89,7 +93,7 @@ class Members:
                 state=State.fresh(self._initial(random)[None], "adam"),
                 data=self.data,
                 rows=count,
-                orders=orders.keyed(count, own, random),
+                orders=orders.keyed(len(own), own, random),
                 settings=Settings(
                     seed=orders.draw_key(random),
                     weight_decay=float(model.weight_decay),

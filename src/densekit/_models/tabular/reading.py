@@ -8,6 +8,7 @@ import pandas as pd
 from scipy import sparse
 from sklearn.utils.validation import column_or_1d
 
+from densekit._engines import ranks
 from densekit._io import spool
 from densekit._io.tables import values
 from densekit._models import inputs
@@ -51,7 +52,9 @@ def learn_features(model: "BaseTabular", X: Any, weights: Any) -> tuple[Any, Cou
     """Sets what the model knows of its columns, and encodes them."""
     model.column_kinds_, model._parts_learnt = {}, []
     model._sparse_columns = model._sparse_scales = None
+    job = ranks.current()
     if sparse.issparse(X):
+        job.refuse("A tabular model of a sparse matrix")
         if model.column_kinds:
             raise ValueError("column_kinds does not apply to a sparse matrix.")
         X = sparse.csr_array(inputs.check_host_matrix(X), dtype=np.float64)
@@ -68,7 +71,8 @@ def learn_features(model: "BaseTabular", X: Any, weights: Any) -> tuple[Any, Cou
     if named:
         model.feature_names_in_ = frame.columns.to_numpy(object)
     some = _sample(frame, inputs.check_weights(weights, len(frame)))
-    kinds = _kinds(some, model.column_kinds or {}, len(frame) * named)
+    some = pd.concat(job.gathered(some)) if job.are_joined else some
+    kinds = _kinds(some, model.column_kinds or {}, job.summed(len(frame)) * named)
     model._parts_learnt = encoding.learn(some, kinds)
     idle = kinds.keys() - {part["column"] for part in model._parts_learnt}
     model.column_kinds_ = {
@@ -89,7 +93,8 @@ def learn_features(model: "BaseTabular", X: Any, weights: Any) -> tuple[Any, Cou
 def _sample(frame: pd.DataFrame, weights: Array | None) -> pd.DataFrame:
     """The rows that preprocessing is learnt from: those of any weight, or some of very many."""
     rows = np.arange(len(frame)) if weights is None else np.flatnonzero(weights)
-    if len(rows) > (most := max(_LEAST_SAMPLE, _SAMPLE_CELLS // frame.shape[1])):
+    most = max(_LEAST_SAMPLE, _SAMPLE_CELLS // frame.shape[1])
+    if len(rows) > (most := most * len(rows) // ranks.current().summed(len(rows))):
         rows = np.sort(np.random.default_rng(0).choice(rows, most, replace=False))
     return frame if len(rows) == len(frame) else columns.taken(frame, rows)
 

@@ -127,7 +127,7 @@ private:
   int rows_of(i64 buffer) const { return extents[buffer].rows ? extents[buffer].rows : rows; }
   Matrix<T> weights() const { return {parameters, sides[1].width()}; }
   Draws draws(int site) const {
-    return Draws::make(task.settings.seed, task.steps_done + step, site);
+    return task.placed(Draws::make(task.settings.seed, task.steps_done + step, site));
   }
   // A buffer's row, in the type that it really has.
   template <class S = T> S *row_of(i64 buffer, i64 row) const {

@@ -9,7 +9,8 @@
 
 namespace dk {
 
-// A primitive, as _engines/cpu/lowering.py packs it. A gradient and its update are one.
+// A primitive, as _engines/cpu/lowering.py packs it. A gradient and its update are one,
+// except in a plan that only updates.
 struct Instruction {
   // `point` stands for a gather of rows that need no change: products read them where they are.
   enum Code : i64 {
@@ -22,7 +23,8 @@ struct Instruction {
     gradient,
     max_norm,
     mix,
-    unmix
+    unmix,
+    update
   };
   // Who multiplies: our tiles, BLAS, or the sparse rows of the data, which are then not gathered.
   // An embedding's gradient takes the route `table`.
@@ -87,7 +89,8 @@ private:
   const std::vector<Formula<T>> formulas;
   const std::vector<int> widths;
   const std::vector<int> starts; // of the columns of the plan's table, if it has one
-  const std::vector<T> zeros = std::vector<T>(*std::max_element(widths.begin(), widths.end()));
+  const std::vector<T> zeros =
+      std::vector<T>(widths.empty() ? 0 : *std::max_element(widths.begin(), widths.end()));
   std::vector<int> indices;
   std::vector<double> row_losses, part_penalties;
   std::vector<Matrix<T>> buffers;
@@ -114,8 +117,10 @@ private:
   Matrix<T> weights(const Instruction &op) const { return {parameters + op.offset, op.fan_out}; }
   Table<T> table(i64 x) const { return {starts, widths[x] + 1 - int(starts.size())}; }
   static i64 biases(const Instruction &op) { return op.offset + op.fan_in * op.fan_out; }
-  Dropout<T> dropout(int site) const {
-    return Dropout<T>::make(task.dropout[site], task.settings.seed, task.steps_done + step, site);
+  Dropout<T> dropout(const Instruction &op) const {
+    const i64 moment = task.steps_done + step;
+    return task.placed(Dropout<T>::make(task.dropout[op.site], task.settings.seed, moment, op.site),
+                       op.group);
   }
 
   void execute(const Instruction &op) {
@@ -129,7 +134,7 @@ private:
       return this->share_rows(rows, widths[op.out], 16, [&](Block block) {
         gather_rows(block, task.data, indices.data(), buffer(op.out));
         if (op.site >= 0)
-          drop_units(block, dropout(op.site), buffer(op.out), {});
+          drop_units(block, dropout(op), buffer(op.out), {});
       });
     case Instruction::forward:
       return through_weights(op, op.fan_out, op.fan_in, [&](Block block) {
@@ -150,6 +155,8 @@ private:
       return use_gradient(op);
     case Instruction::max_norm:
       return limit_norms(op);
+    case Instruction::update:
+      return update(op);
     }
   }
 
@@ -169,7 +176,7 @@ private:
           std::fill_n(row, block.columns, 0);
     }
     if (op.site >= 0)
-      drop_units(block, dropout(op.site), out, slope);
+      drop_units(block, dropout(op), out, slope);
   }
 
   void mix(const Instruction &op) {
@@ -333,11 +340,27 @@ private:
     }
   }
 
-  // The biases of the block's columns: a product with a column of ones. Returns their penalty.
-  double use_biases(const Instruction &op, Block block) const {
+  // The gradient is given, in the parameters' layout, in the place of the task's output.
+  void update(const Instruction &op) {
+    T *const sums = static_cast<T *>(task.output);
+    auto weights = user(op, op.offset, op.weight_penalty), own = bias_user(op);
+    if (op.fan_in)
+      weights.apply({0, 0, int(op.fan_in), int(op.fan_out)}, {sums + op.offset, op.fan_out});
+    if (op.has_biases)
+      own.apply({0, 0, 1, int(op.fan_out)}, {sums + biases(op), op.fan_out});
+    penalty += weights.penalty + own.penalty;
+  }
+
+  UseGradient<T> bias_user(const Instruction &op) const {
     auto use = user(op, biases(op), op.bias_penalty);
     if (!op.decays_biases)
       use.rates.alpha = 0, use.rates.decay = 1;
+    return use;
+  }
+
+  // The biases of the block's columns: a product with a column of ones. Returns their penalty.
+  double use_biases(const Instruction &op, Block block) const {
+    auto use = bias_user(op);
     multiply_for_gradient<T>({0, block.column, 1, block.columns}, rows, {ones.data()},
                              buffer(op.out), use);
     return use.penalty;

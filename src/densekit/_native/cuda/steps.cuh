@@ -35,11 +35,12 @@ template <class Plan, class C> struct Begin {
                       rows,
                       Real(weight),
                       task.penalties<Real>(),
-                      Draws::make(settings.seed, task.steps_done + index, 0),
+                      task.placed(Draws::make(settings.seed, task.steps_done + index, 0)),
                       task.texture};
     for (int site = threadIdx.x; site < Plan::sites; site += threads)
-      frame.dropout(site) =
-          Dropout<Real>::make(task.dropout[site], settings.seed, task.steps_done + index, site);
+      frame.dropout(site) = task.placed(
+          Dropout<Real>::make(task.dropout[site], settings.seed, task.steps_done + index, site),
+          site < Plan::pooled_site ? 1 : task.group);
   }
 };
 

@@ -30,12 +30,22 @@ DK_INLINE Words philox(u32 a, u32 b, u32 c, u32 d, u64 key) {
 struct Draws {
   u64 seed;
   u32 step, site; // the step's upper bits share a word with the site
+  // Where the batch starts in one that ranks share. A GPU's other plans are spared the addition.
+#if defined(DK_PLACED) || defined(DK_MODULE)
+  u32 first_row = 0;
+  DK_INLINE void place(u32 row) { first_row = row; }
+#else
+  static constexpr u32 first_row = 0;
+  DK_INLINE void place(u32) {}
+#endif
 
   static DK_INLINE Draws make(u64 seed, i64 step, int site) {
     return {seed, u32(step), u32(step >> 32 << 16) | u32(site)};
   }
   // The draws for columns 4 * quad to 4 * quad + 3 of a row of the batch.
-  DK_INLINE Words draws(int row, int quad) const { return philox(quad, row, step, site, seed); }
+  DK_INLINE Words draws(int row, int quad) const {
+    return philox(quad, first_row + row, step, site, seed);
+  }
 };
 
 template <class T> DK_INLINE T uniform(u32 word) {

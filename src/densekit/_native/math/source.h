@@ -46,7 +46,7 @@ struct Order {
   i64 count;
   const int *rows; // null for 0, 1, 2, ...
   i64 keyed;
-  u64 key;
+  u64 key;   // if not keyed, the place of its first row in a batch that ranks share
   i64 steps; // the rows in a run, which stay together
 
   DK_INLINE int row(i64 position) const {
@@ -97,6 +97,12 @@ struct Task {
     if (settings.loss_scale)
       return (group > 1 ? i % int(group) == 0 : index >= 0) / settings.loss_scale;
     return data.weights ? data.weights[index] : 1;
+  }
+
+  // For a buffer that has a row for `each` of the batch's.
+  template <class D> DK_INLINE D placed(D draws, i64 each = 1) const {
+    draws.place(order.keyed ? 0 : u32(order.key / each));
+    return draws;
   }
 
   template <class T> DK_INLINE Rates<T> rates(i64 step, double total_weight) const {
