@@ -163,6 +163,9 @@ def search(
         int, option("The settings to try. The defaults are one.", min=1, max=10_000)
     ] = 16,
     cv: Annotated[int, option("The folds that score each trial.", min=2, metavar="K")] = 3,
+    scheduler: Annotated[
+        str | None, option("A Dask scheduler, whose workers run the trials.", metavar="ADDRESS")
+    ] = None,
     labels: Labels = None,
     ignore: Ignored = None,
     kind: Kinds = None,
@@ -195,8 +198,9 @@ def search(
     kinds = training.parse_kinds(kind or [], ignore or [])
     sources = problem.Sources(data, target, labels, test, holdout, kinds, dialect)
     outputs = problem.Outputs(output, report, as_json)
-    posed = training.pose(sources, task.value, arguments, outputs).without_weights()
-    searching.search(posed, trials, cv, outputs, tune_widths=hidden is None)
+    with searching.on_cluster(scheduler):
+        posed = training.pose(sources, task.value, arguments, outputs).without_weights()
+        searching.search(posed, trials, cv, outputs, tune_widths=hidden is None)
 
 
 @app.command()

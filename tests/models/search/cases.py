@@ -1,5 +1,7 @@
 """Small problems, and checks that ours gives what scikit-learn's gives around the same model."""
 
+from contextlib import contextmanager
+
 import numpy as np
 import pytest
 from sklearn import model_selection
@@ -31,6 +33,20 @@ def regressor(**options):
 
 def rbm(kind=dk.RBM, **options):
     return kind(**{"n_components": 4, "n_iter": 2, **_SMALL, **options})
+
+
+@contextmanager
+def local_cluster(workers):
+    """A Dask client with that many worker processes, of two threads each."""
+    from distributed import Client, LocalCluster
+
+    where = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
+    where["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # or it takes port 8787
+    with (
+        LocalCluster(n_workers=workers, threads_per_worker=2, **where) as local,
+        Client(local) as client,
+    ):
+        yield client
 
 
 def assert_same_results(ours, theirs):

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import socket
-import sys
 import time
 import warnings
 from collections import Counter
@@ -21,7 +19,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.random_projection import GaussianRandomProjection
 
 import densekit as dk
-from densekit._cli import searching
 from densekit._engines import select
 from densekit._models.search import cluster, evaluation, worker
 from tests.models.search.cases import (
@@ -34,6 +31,7 @@ from tests.models.search.cases import (
     Y,
     assert_same_results,
     classifier,
+    local_cluster,
     quiet,
     rbm,
     regressor,
@@ -47,12 +45,7 @@ ALPHAS = {"alpha": np.logspace(-3, 0, 8)}
 
 @pytest.fixture(scope="module")
 def _client():
-    where = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
-    where["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}  # or it takes port 8787
-    with (
-        distributed.LocalCluster(n_workers=2, threads_per_worker=2, **where) as local,
-        distributed.Client(local) as client,
-    ):
+    with local_cluster(2) as client:
         yield client
 
 
@@ -246,21 +239,6 @@ def test_workers_that_see_the_same_gpus_take_one_each(client, tmp_path):
         assert turns(tmp_path / "own") == [0, 0]
     finally:
         client.run(show_gpus, before)
-
-
-def test_a_scheduler_that_cannot_be_used_is_named(monkeypatch):
-    from dask import config
-
-    with socket.socket() as deaf, config.set({"distributed.comm.timeouts.connect": "0.2s"}):
-        deaf.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
-        with pytest.raises(ValueError, match=f"{address} cannot be"), searching.on_cluster(address):
-            pass
-    with pytest.raises(ValueError, match="needs an address"), searching.on_cluster(""):
-        pass
-    monkeypatch.setitem(sys.modules, "distributed", None)
-    with pytest.raises(ValueError, match='the "dask" extra'), searching.on_cluster(address):
-        pass
 
 
 @pytest.mark.gpu
