@@ -19,7 +19,7 @@ from densekit._typing import Array
 
 #: Features, as an array, a data frame or a sparse matrix; and their targets.
 Part = tuple[Any, Array]
-_MOST_HELD_CELLS = 10_000_000
+_MOST_HELD_CELLS = 5_000_000
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,13 @@ def source(file: IO[bytes], path: Path) -> Source:
     limits.check_unpacked(size, file.seek(0, 2), path, sys.maxsize)  # it is read in pieces
     kept = [place for place, name in enumerate(names) if not name.startswith("__index_level_")]
 
+    # A number takes a fraction of the memory that a cell of text does.
+    plain = all(map(arrow.types.is_primitive, reader.schema_arrow.types))
+    rows = piece_rows(facts.num_columns) * (6 if plain else 1)
+
     def pieces(notes: list[str]) -> Iterator[pd.DataFrame]:
         with _naming_damage(arrow, path):
-            for batch in reader.iter_batches(piece_rows(facts.num_columns), use_threads=False):
+            for batch in reader.iter_batches(rows, use_threads=False):
                 table = arrow.Table.from_batches([batch]).select(kept)
                 while any(map(arrow.types.is_struct, table.schema.types)):
                     table = table.flatten()

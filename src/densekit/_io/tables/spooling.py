@@ -31,6 +31,7 @@ def spooled(pieces: Iterable[pd.DataFrame]) -> pd.DataFrame:
         except OSError as error:
             raise spool.no_room(error) from None
         mapped = pa.py_buffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    pa.default_memory_pool().release_unused()
     table = pa.ipc.open_file(mapped).read_all()
     kinds = {field.type: pd.ArrowDtype(field.type) for field in table.schema}
     kinds |= dict.fromkeys((pa.string(), pa.large_string()), pd.api.types.pandas_dtype("str"))

@@ -18,7 +18,7 @@ from densekit._typing import Array
 if TYPE_CHECKING:
     from densekit._models.tabular.base import BaseTabular
 
-_SAMPLE_CELLS, _LEAST_SAMPLE = 10_000_000, 10_000
+_SAMPLE_CELLS, _LEAST_SAMPLE = 5_000_000, 10_000
 
 
 def targets(model: "BaseTabular", y: Any, rows: int) -> Array:
