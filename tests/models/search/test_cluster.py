@@ -1,5 +1,6 @@
 """Searches on a real Dask cluster of worker processes, on this machine."""
 
+import gc
 import os
 import signal
 import time
@@ -101,7 +102,9 @@ def dies_once(marker, model, X, y):
     return get_scorer(FINE)(model, X, y)
 
 
-def test_each_worker_gets_the_data_once_and_fits_in_batches(client, monkeypatch):
+def test_each_worker_gets_the_data_once_and_fits_in_batches(client, monkeypatch, request):
+    gc.disable()  # the workers' memory must be freed without it
+    request.addfinalizer(gc.enable)
     sent, batches, scatter, submit = [], [], client.scatter, client.submit
 
     def scattering(data, workers, **options):

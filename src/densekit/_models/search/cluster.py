@@ -130,6 +130,7 @@ class Farm:
         except (CancelledError, KilledWorker):
             self._lose(one)
             return
+        one.future.release()  # a timeout's traceback may hold it until garbage is collected
         one.future, one.batch = None, []
         if one.equipment is None:
             one.equipment, self._losses[None] = answer, 0
