@@ -70,8 +70,7 @@ def growth(repeats: int) -> None:
     print("| Models | Seconds for 10 epochs | Device memory, MiB |\n|--:|--:|--:|")
     for models in (128, 1280):
         model = dk.MLPClassifier(w.widths[1:-1], batch_size=w.batch, n_models=models, device="cuda")
-        if models == 128:
-            model.set_params(max_iter=1).fit(X, y)
+        model.set_params(max_iter=1).fit(X, y)
         gpu.peak_bytes = 0
         model.set_params(max_iter=10)
         seconds = [timed(lambda model=model: model.fit(X, y))[0] for _ in range(repeats)]

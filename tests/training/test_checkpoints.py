@@ -218,6 +218,14 @@ def test_a_file_is_never_overwritten_or_mistaken(path, tmp_path):
         dk.Checkpoint(tmp_path / "absent" / "file").__enter__()
 
 
+def test_a_forked_child_leaves_the_file_alone(path):
+    with dk.Checkpoint(path, seconds=0):
+        child = multiprocessing.get_context("fork").Process(target=_mlp(device="cpu"))
+        child.start()
+        child.join()
+    assert (child.exitcode, path.exists()) == (0, False)
+
+
 def test_lbfgs_says_that_it_would_start_again(path):
     with dk.Checkpoint(path), pytest.warns(UserWarning, match="cannot be saved in mid-fit"):
         dk.MLPClassifier((3,), solver="lbfgs", tol=1).fit(X, Y)

@@ -18,7 +18,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from densekit import __version__
 from densekit._engines import ranks
 from densekit._io import model_file
 from densekit._io.files import check_writable, remove_leftovers
@@ -28,6 +27,8 @@ from densekit._training.signals import Signals
 KIND = "Checkpoint"
 #: The page under which new ones are made. With an empty key, no fit has begun.
 _current: ContextVar["Page | None"] = ContextVar("page", default=None)
+if hasattr(os, "register_at_fork"):  # a child's fits must not write its parent's file
+    os.register_at_fork(after_in_child=lambda: _current.set(None))
 
 
 class Checkpoint:
@@ -102,7 +103,7 @@ class Checkpoint:
             if self._is_saved or self._ranks.rank:
                 return
             try:
-                document = {"kind": KIND, "written_by": __version__, "pages": self._pages}
+                document = {"kind": KIND, "pages": self._pages}
                 model_file.write(self._path, document)
                 self._is_saved = True
             except OSError as error:

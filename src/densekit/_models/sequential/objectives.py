@@ -135,12 +135,17 @@ def _errors(y: Array, predicted: Array) -> Array:
     return predicted - (y if y.ndim == 2 else y[:, None] == np.arange(predicted.shape[1]))
 
 
+def _mean(values: Any) -> float:
+    """NaN, with no warning, if every step was masked."""
+    return float(np.mean(values)) if np.size(values) else np.nan
+
+
 _METRICS: dict[str, Metric] = {
     **dict.fromkeys(("categorical_accuracy", "sparse_categorical_accuracy"), _hits),
     **dict.fromkeys(("mse", "mean_squared_error"), lambda y, p: _errors(y, p) ** 2),
     **dict.fromkeys(("mae", "mean_absolute_error"), lambda y, p: np.abs(_errors(y, p))),
     **dict.fromkeys(
-        ("rmse", "root_mean_squared_error"), lambda y, p: np.mean(_errors(y, p) ** 2) ** 0.5
+        ("rmse", "root_mean_squared_error"), lambda y, p: _mean(_errors(y, p) ** 2) ** 0.5
     ),
 }
 _ACCURACIES = ("accuracy", "acc", "binary_accuracy")
@@ -175,5 +180,5 @@ def measure(
         else:
             name, values = metric, _hits(y, predicted)
         taken = name == "loss" or name in results
-        results[f"{name}_{len(results)}" if taken else name] = float(np.mean(values))
+        results[f"{name}_{len(results)}" if taken else name] = _mean(values)
     return results

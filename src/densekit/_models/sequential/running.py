@@ -1,6 +1,5 @@
 """Runs samples through a model, for predictions and for its loss and metrics."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,10 +69,7 @@ def scores_of(
     scores, y, weights = (job.joined(np.concatenate(part)) for part in parts)
     if not len(y) and most is None:
         raise ValueError("Every step is masked, so there is nothing to measure.")
-    with (
-        np.errstate(all="ignore"),
-        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
-    ):
+    with np.errstate(all="ignore"):
         results = measure(metrics, objective, scores, y)
         if most is not None:
             return results
