@@ -131,6 +131,19 @@ def refusals(rows, **on):
     return messages
 
 
+def lopsided(rows, **on):
+    """Rank 0 alone scores rows, and the other's shard has one row of a class."""
+    machine = dk.RBM(3, n_iter=1, **on).fit(ROWS[rows])
+    scores = [] if rows.start else machine.score_samples(ROWS > 0.5)
+    y = np.arange(120) % 40 < np.where(np.arange(120) < 80, 20, 1)
+    model = dk.MLPClassifier((3,), early_stopping=True, max_iter=2, **on).fit(ROWS[rows], y[rows])
+    return len(scores), model.n_iter_
+
+
+def stray(rows, **on):
+    return classifier(rows, **on) if rows.start else None
+
+
 def resumed(rows, folder, **on):
     """Each fit, unbroken and then from a checkpoint in its middle."""
     from densekit._engines.ranked import Ranked

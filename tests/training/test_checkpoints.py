@@ -7,11 +7,15 @@ import shutil
 import signal
 import sys
 import time
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import densekit as dk
+from densekit import nn
+from densekit._engines import streaming
 from densekit._engines.base import Engine
 from densekit._engines.cuda.lanes import Lanes
 from densekit._io import model_file
@@ -157,6 +161,75 @@ def test_a_signal_inside_an_epoch_keeps_the_work(name, number, stop, path, monke
     assert len(calls) == 2 * whole
 
 
+@pytest.mark.parametrize("name", ["mlp", "sequential"])
+def test_a_signal_cuts_a_validation_short_and_the_resumed_run_repeats_it(name, path, monkeypatch):
+    from densekit._engines.cpu import engine
+
+    program, begun, ended, stretches = getattr(programs, name), [], [], engine._stretches
+
+    def signalling(plan, order, settings, most):
+        """As if every pass had two pieces."""
+        begun.append(None)
+        if len(begun) == last:
+            os.kill(os.getpid(), signal.SIGINT)
+        list(stretches(plan, replace(order, count=2 * plan.batch), settings, 1))
+        ended.append(None)
+        return stretches(plan, order, settings, most)
+
+    last = None
+    monkeypatch.setattr(engine, "_stretches", signalling)
+    want = flattened(program(device="cpu"))
+    last = len(begun) + {"mlp": 3, "sequential": 4}[name]
+    with pytest.raises(KeyboardInterrupt), dk.Checkpoint(path):
+        program(device="cpu")
+    assert len(ended) == last - 1
+    with dk.Checkpoint(path, resume=True):
+        np.testing.assert_array_equal(flattened(program(device="cpu")), want)
+
+
+def test_an_interrupted_sequential_is_as_it_was_and_can_itself_resume(path):
+    class Interrupting(nn.Callback):
+        at = None
+
+        def on_epoch_end(self, epoch, logs=None):
+            if epoch == Interrupting.at:
+                os.kill(os.getpid(), signal.SIGINT)
+
+    def fitted(model):
+        model.fit(X, Y, epochs=4, verbose=0, callbacks=[Interrupting(), _halving()])
+        return model.weights
+
+    want, model = fitted(_sequential()), _sequential()
+    before, Interrupting.at = model.get_weights(), 1
+    with pytest.raises(KeyboardInterrupt), dk.Checkpoint(path):
+        fitted(model)
+    np.testing.assert_equal(model.get_weights(), before)
+    Interrupting.at = None
+    with dk.Checkpoint(path, resume=True):
+        np.testing.assert_equal(fitted(model), want)
+
+
+def test_sigterm_ends_the_block_even_if_other_code_answers_it(path):
+    with pytest.raises(SystemExit, match="143"), dk.Checkpoint(path), suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGTERM)
+
+
+def test_a_resumed_run_streams_as_the_first_did(path, tmp_path, monkeypatch, writes):
+    np.save(tmp_path / "X.npy", X)
+
+    def fitted(memory):
+        monkeypatch.setattr(streaming, "host_bytes", lambda: memory)
+        model = dk.MLPClassifier(**programs.SMALL, random_state=0, device="cpu")
+        return model.fit(np.load(tmp_path / "X.npy", mmap_mode="r"), Y).coefs_[0]
+
+    with dk.Checkpoint(path, seconds=0):
+        want = fitted(10_000)
+    assert not np.array_equal(fitted(1 << 40), want)
+    path.write_bytes(writes[1])
+    with dk.Checkpoint(path, resume=True):
+        np.testing.assert_array_equal(fitted(1 << 40), want)
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole_and_says_so(path):
     with dk.Checkpoint(path):
         want = flattened(programs.mlp())
@@ -180,6 +253,25 @@ def _mlp(X=X, y=Y, **changes):
     return lambda: dk.MLPClassifier(**programs.SMALL | changes).fit(X, y)
 
 
+def _sequential():
+    model = nn.Sequential([nn.Input((12,)), nn.Dense(1)], random_state=0, device="cpu")
+    model.compile("adam", "mse")
+    return model
+
+
+def _halving(factor=0.5):
+    return nn.LearningRateScheduler(lambda _, rate: rate * factor)
+
+
+def _scheduled(factor):
+    return lambda: _sequential().fit(X, Y, verbose=0, callbacks=[_halving(factor)])
+
+
+def _split_at(row):
+    folds = [(np.arange(row), np.arange(row, 300))]
+    return lambda: dk.cross_val_score(dk.MLPRegressor(max_iter=1), X, Y, cv=folds)
+
+
 @pytest.mark.parametrize(
     ("first", "second", "message"),
     [
@@ -194,6 +286,8 @@ def _mlp(X=X, y=Y, **changes):
             lambda: dk.cross_val_score(dk.MLPRegressor(max_iter=1), X, Y, cv=3),
             "the folds was",
         ),
+        (_split_at(200), _split_at(250), "the folds was"),
+        (_scheduled(0.5), _scheduled(0.9), "0.5.*now.*0.9"),
     ],
 )
 def test_other_data_or_settings_are_refused_by_name(first, second, message, path):
@@ -224,6 +318,18 @@ def test_a_forked_child_leaves_the_file_alone(path):
         child.start()
         child.join()
     assert (child.exitcode, path.exists()) == (0, False)
+
+
+def test_a_forked_child_can_be_terminated(path):
+    context = multiprocessing.get_context("fork")
+    ready = context.Event()
+    with dk.Checkpoint(path):
+        child = context.Process(target=lambda: (ready.set(), time.sleep(60)))
+        child.start()
+        ready.wait()
+        child.terminate()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM
 
 
 def test_lbfgs_says_that_it_would_start_again(path):

@@ -92,7 +92,7 @@ def test_nccl_with_one_rank():
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    return *run(2, folder, "cpu", "free_running", "refusals", "resumed"), folder
+    return *run(2, folder, "cpu", "free_running", "refusals", "resumed", "lopsided"), folder
 
 
 def test_with_shuffles_and_no_seed_the_ranks_learn_and_end_alike(two):
@@ -127,6 +127,16 @@ def test_ranks_resume_from_the_first_one_s_checkpoint(two):
         fits, writes = results["resumed"]
         np.testing.assert_equal(fits[::2], fits[1::2])
         assert (writes > 0) == (rank == 0)
+
+
+def test_one_rank_may_score_alone_or_have_one_row_of_a_class(two):
+    assert [results["lopsided"] for results in two[0]] == [(120, 2), (0, 2)]
+
+
+def test_a_fit_on_only_one_rank_ends_the_job(tmp_path):
+    done = launch(2, programs.__name__, tmp_path, "cpu", "stray")
+    assert done.returncode != 0
+    assert "The ranks are out of step" in done.stderr
 
 
 def test_a_rank_that_fails_ends_the_job_with_its_message(tmp_path):

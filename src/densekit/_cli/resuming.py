@@ -32,4 +32,7 @@ def keeping(flags: dict[str, Any], others: list[Any]) -> Iterator[None]:
             say("Interrupted. Nothing was saved. --checkpoint FILE keeps a run's work.")
         elif checkpoint._is_saved and checkpoint._path.exists():
             say(f"Stopped. The work is in {path}: add --resume to go on.")
+        else:
+            left = "holds earlier work" if checkpoint._path.exists() else "was not written"
+            say(f"Stopped before the work was saved. {path} {left}.")
         raise SystemExit(stop.code if isinstance(stop, SystemExit) else 130) from None

@@ -17,7 +17,7 @@ from densekit._engines.base import Engine
 from densekit._engines.forwarding import Forwarding
 from densekit._engines.partners import update_stretch
 from densekit._engines.ranks import Ranks, current, shares
-from densekit._engines.streaming import streamed
+from densekit._engines.streaming import Recall, streamed
 from densekit._plan import sharing
 from densekit._plan.boltzmann import Boltzmann
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
@@ -160,10 +160,12 @@ def _weight(plan: Plan, data: Dataset, order: Order, settings: Settings) -> floa
     return data.mask[order.take(0, order.count)].sum() / settings.loss_scale
 
 
-def sharing_work(engine: Engine, datasets: Sequence[Dataset], cap: float | None) -> Engine:
+def sharing_work(
+    engine: Engine, datasets: Sequence[Dataset], cap: float | None, recall: Recall | None
+) -> Engine:
     """What to train with: the engine itself, or one that streams or works with other ranks."""
     if not (ranks := current()).are_joined:
-        return streamed(engine, datasets, cap)
+        return streamed(engine, datasets, cap, recall)
     if cap is not None:
         ranks.refuse("max_data_memory")
     return Ranked(engine, ranks)

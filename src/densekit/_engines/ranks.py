@@ -3,14 +3,26 @@
 Every method that combines values must be called by all the ranks, in the same order.
 """
 
+import sys
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from densekit._typing import Array
 
 Value = TypeVar("Value")
+
+
+class OutOfStepError(RuntimeError):
+    """Ranks have come to different exchanges, whose values must not be combined."""
+
+
+def _caller() -> str:
+    frame = sys._getframe()
+    while frame.f_globals is globals() and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code.co_qualname
 
 
 class Ranks:
@@ -36,11 +48,19 @@ class Ranks:
         return self.comm is not None
 
     def gathered(self, value: Value) -> list[Value]:
-        return [value] if self.comm is None else self.comm.allgather(value)
+        if self.comm is None:
+            return [value]
+        callers, values = zip(*self.comm.allgather((_caller(), value)), strict=True)
+        if stray := next((rank for rank, name in enumerate(callers) if name != callers[0]), 0):
+            raise OutOfStepError(
+                f"The ranks are out of step: rank 0 is in {callers[0]}, and rank {stray} in "
+                f"{callers[stray]}. All must make the same fits, with the same kinds of arguments."
+            )
+        return list(values)
 
     def first(self, value: Value) -> Value:
         """That of rank 0."""
-        return value if self.comm is None else self.comm.bcast(value if self.rank == 0 else None)
+        return cast(Value, self.gathered(value if self.rank == 0 else None)[0])
 
     def summed(self, value: Any) -> Any:
         """For small values. The sum has the same bits on every rank."""

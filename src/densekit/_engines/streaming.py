@@ -1,6 +1,6 @@
 """Trains on data that an engine cannot hold: it holds one window while the next is being loaded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -19,29 +19,39 @@ from densekit._typing import Array
 _HOST_BUDGET, _DEVICE_BUDGET = 512 << 20, 2 << 30
 #: Under this size it is not worth asking a GPU whether the data fits.
 _SMALL_BYTES = 64 << 20
+#: Given a number's name and its value now, it returns the value before a checkpoint, if any.
+Recall = Callable[[str, int], int]
 
 
 def _size(datasets: Sequence[Dataset]) -> int:
     return sum({id(a): a.nbytes for data in datasets for a in arrays_of(data)}.values())
 
 
-def host_budget(datasets: Sequence[Dataset], cap: float | None) -> int | None:
+def host_budget(
+    datasets: Sequence[Dataset], cap: float | None, recall: Recall | None = None
+) -> int | None:
     """The bytes for two windows, if the data is over its cap or is a file too large to cache."""
     if isinstance(datasets[0].X, DeviceArray):
         return None
     if cap is not None and _size(datasets) > cap:
         return int(cap)
-    uncached = is_mapped(datasets[0].X) and _size(datasets) > host_bytes() / 2
-    return _HOST_BUDGET if uncached else None
+    if not is_mapped(datasets[0].X):
+        return None
+    memory = recall("host memory", host_bytes()) if recall else host_bytes()
+    return _HOST_BUDGET if _size(datasets) > memory / 2 else None
 
 
-def streamed(engine: Engine, datasets: Sequence[Dataset], cap: float | None) -> Engine:
+def streamed(
+    engine: Engine, datasets: Sequence[Dataset], cap: float | None, recall: Recall | None = None
+) -> Engine:
     """The engine itself, if it can hold the data. The first data set is the one to train on."""
-    budget = host_budget(datasets, cap)
+    budget = host_budget(datasets, cap, recall)
     asks = budget is None and engine.on_gpu and not isinstance(datasets[0].X, DeviceArray)
-    if asks and (size := _size(datasets)) > _SMALL_BYTES and size > 0.75 * engine.free_bytes():
+    if asks and (size := _size(datasets)) > _SMALL_BYTES:
+        free = engine.free_bytes()
         # A power of two, so that the order of rows seldom depends on what else is on the GPU.
-        budget = min(_DEVICE_BUDGET, 1 << (engine.free_bytes() // 4).bit_length() >> 1)
+        chosen = min(_DEVICE_BUDGET, 1 << (free // 4).bit_length() >> 1) * (size > 0.75 * free)
+        budget = (recall(f"windows for {size} bytes", chosen) if recall else chosen) or None
     return engine if budget is None else Streamed(engine, budget)
 
 

@@ -26,8 +26,8 @@ class Summary:
 
     @classmethod
     def of(cls, X: Any, weights: Array | None, *, spread: bool = False) -> "Summary":
-        """Only with `spread` are the deviations measured."""
-        own, job = cls._of_shard(X, weights, spread=spread), ranks.current()
+        """Of all the ranks' rows. Only with `spread` are the deviations measured."""
+        own, job = cls.of_shard(X, weights, spread=spread), ranks.current()
         if not job.are_joined:
             return own
         totals, parts = (
@@ -39,8 +39,8 @@ class Summary:
         return cls(means, lows, highs, own.deviations)
 
     @classmethod
-    def _of_shard(cls, X: Any, weights: Array | None, *, spread: bool) -> "Summary":
-        """Across ranks, only the deviations are those of all the rows."""
+    def of_shard(cls, X: Any, weights: Array | None = None, *, spread: bool = False) -> "Summary":
+        """Of this rank's rows, with no word to the others unless `spread` pools the deviations."""
         ones = np.ones(X.shape[1])
         if isinstance(X, DeviceArray):
             means, variances, lows, highs = X.column_summary(weights)

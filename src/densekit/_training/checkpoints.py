@@ -154,6 +154,13 @@ class Page:
                 f"{'; '.join(changes[:5])}. Restore that, or delete the file to start again."
             )
 
+    def first_seen(self, name: str, value: int) -> int:
+        """What the first run measured under that name, so that a resumed one chooses alike."""
+        with self._checkpoint._lock:
+            if (page := Page(self._checkpoint, name)).saved is None:
+                page.keep(value)
+            return int(page.saved)
+
     def begin(self, epoch: int) -> None:
         self._epoch, self._time = epoch, time.monotonic()
 

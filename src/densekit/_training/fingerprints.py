@@ -1,10 +1,13 @@
 """Short texts that stand for a fit's settings and data, so that a change in either can be named."""
 
+import dis
 import hashlib
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,8 @@ from densekit._typing import Array
 _PIECE_BYTES, _COLUMN_ROWS = 16 << 20, 1 << 19
 #: Arguments that change no result.
 _IDLE = ("verbose", "n_jobs", "pre_dispatch")
+_LIBRARIES = ("densekit", "numpy", "pandas", "scipy", "sklearn")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT", "RETURN_CONST")
 
 
 def settings_of(value: Any, name: str = "") -> dict[str, str]:
@@ -50,14 +55,27 @@ def _text(value: Any, depth: int = 0) -> str:
         case Mapping():
             items = (f"{_text(key)}: {_text(item, depth)}" for key, item in value.items())
             return f"{{{', '.join(sorted(items))}}}"
+        case partial():
+            return _text((value.func, value.args, value.keywords), depth)
     if inspect.isroutine(value) or inspect.isclass(value):
-        return str(value.__name__)
+        return f"{value.__name__}{_text(numbers) if (numbers := _numbers_in(value)) else ''}"
     if hasattr(value, "get_params"):
         return _text(settings_of(value))
     if hasattr(value, "dist") and hasattr(value, "kwds"):  # one of SciPy's distributions
         return f"{value.dist.name}{_text((value.args, value.kwds))}"
     own = getattr(value, "__dict__", {}) if depth < 2 else {}
     return f"{type(value).__name__} {_text(own, depth + 1)}"
+
+
+def _numbers_in(function: Any) -> list[Any]:
+    """Those that a user's function names. Its code would differ with the version of Python."""
+    if not inspect.isfunction(function) or str(function.__module__).split(".")[0] in _LIBRARIES:
+        return []
+    named = inspect.getclosurevars(function)
+    values = [i.argval for i in dis.get_instructions(function) if i.opname in _CONSTANTS]
+    values += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    values += [value for _, value in sorted({**named.globals, **named.nonlocals}.items())]
+    return [value for value in values if isinstance(value, Real)]
 
 
 def digest(data: Any) -> str:

@@ -140,6 +140,7 @@ class Loop:
                 "epochs": self.epochs_run,
                 "step": self._rest[-1].first if self._rest else self._first,
                 "loss_so_far": self._total,
+                "unvalidated": (self._epochs_begun, self._loss) if self.awaits_validation else None,
                 "best": tuple(self.best),
                 "best_parameters": None if self._kept is None else self._kept.copy(),
                 "ending": self.ending and self.ending.name,
@@ -157,9 +158,11 @@ class Loop:
             saved["best_parameters"],
             saved["ending"] and Ending[saved["ending"]],
         )
-        self.awaits_validation = False
-        deque(islice(self.orders, self.epochs_run), 0)
-        rows = self.epochs_run * self.rows + self._first * self.plan.batch
+        self.awaits_validation = saved["unvalidated"] is not None
+        if self.awaits_validation:
+            self._epochs_begun, self._loss = saved["unvalidated"]
+        deque(islice(self.orders, self._epochs_begun), 0)
+        rows = self._epochs_begun * self.rows + self._first * self.plan.batch
         self.observer.resumed(self.epochs_run, rows)
 
     def next_course(self, most: int, *, ahead: bool) -> Course | None:
@@ -167,7 +170,8 @@ class Loop:
 
         Only `ahead` does it begin an epoch before the one before has been heard of.
         """
-        if not (self._rest or self.ending) and (epochs := self._sure_epochs(ahead)) > 0:
+        is_busy = self._rest or self.ending or self.awaits_validation
+        if not is_busy and (epochs := self._sure_epochs(ahead)) > 0:
             numbers = range(self._epochs_begun, self.schedule.epochs)
             numbers = numbers[: min(epochs, 1 if self._first else max(1, most // self._steps))]
             self._epochs_begun = numbers.stop

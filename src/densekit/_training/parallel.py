@@ -55,6 +55,11 @@ class DataParallel:
         ranks.active.reset(self._token)
         if not self._ranks.are_joined:
             return
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            try:
+                self._ranks.wait()
+            except ranks.OutOfStepError as found:
+                error = found
         status = 0 if error is None else 130 if isinstance(error, KeyboardInterrupt) else 1
         if isinstance(error, SystemExit):
             status = error.code if isinstance(error.code, int) else int(error.code is not None)

@@ -8,9 +8,11 @@ from functools import partial
 
 from densekit._engines import ranks
 from densekit._engines.base import Engine
+from densekit._engines.halting import abandoned_if
 from densekit._engines.places import Course, Places, Rows
 from densekit._engines.ranked import sharing_work
 from densekit._training.loop import Loop
+from densekit._training.signals import are_heard
 from densekit._typing import Array
 
 _Round = tuple[dict[int, tuple[Loop, Course]], Callable[[], dict[int, Array]]]
@@ -27,12 +29,12 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
         return bool((halt and halt.is_set()) or (page and page.is_stopping()))
 
     datasets = [*(loop.data for loop in loops), *validations]
-    engine = sharing_work(engine, datasets, loops[0].most_bytes)
+    engine = sharing_work(engine, datasets, loops[0].most_bytes, page.first_seen if page else None)
     with engine.holding(*datasets):
-        rounds = _Rounds(engine.places(loops[0].plan, loops[0].data, len(loops)), loops)
+        rounds = _Rounds(engine.places(loops[0].plan, loops[0].data, len(loops)), loops, is_halted)
         # With a checkpoint, Ctrl-C waits for the round's end, and is raised once that is saved.
-        # Without one it ends the fit, unless other ranks would be left waiting.
-        answered = () if ranks.current().are_joined else (KeyboardInterrupt,)
+        # Without one it ends only the fit, unless other ranks or a checkpoint must hear of it.
+        answered = () if ranks.current().are_joined or are_heard() else (KeyboardInterrupt,)
         with page.signals.deferred() if page else suppress(*answered):
             while (rounds.waiting or rounds.seated) and not is_halted():
                 rounds.run_one()
@@ -49,7 +51,10 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
 
 
 class _Rounds:
-    def __init__(self, places: Places, loops: Sequence[Loop]) -> None:
+    def __init__(
+        self, places: Places, loops: Sequence[Loop], is_halted: Callable[[], bool]
+    ) -> None:
+        self._is_halted = is_halted
         self.places, self.waiting, self.seated = places, deque(loops), dict[int, Loop]()
         self._free = list(reversed(range(places.count)))
         # For many models, the host's work would leave a GPU idle. So a round's losses are looked
@@ -106,7 +111,11 @@ class _Rounds:
             for place, loop in self.seated.items()
             if loop.awaits_validation and loop.validation
         }
-        for place, tally in self.places.tallies(asked).items() if asked else ():
+        tallies = {}
+        if asked:
+            with abandoned_if(self._is_halted):
+                tallies = self.places.tallies(asked)
+        for place, tally in tallies.items():
             self.seated[place].validated(ranks.current().summed(tally))
 
     def _release(self, ended: dict[int, Loop]) -> None:

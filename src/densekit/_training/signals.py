@@ -1,5 +1,6 @@
 """Turns Ctrl-C and SIGTERM into a request that training answers between two stretches of steps."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,24 @@ _USUAL: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGT
 
 def _on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
+
+
+def _taken() -> list[int]:
+    return [n for n in _USUAL if isinstance(getattr(signal.getsignal(n), "__self__", 0), Signals)]
+
+
+def are_heard() -> bool:
+    """Whether a `KeyboardInterrupt` may stand for a signal that must end more than one fit."""
+    return bool(_taken())
+
+
+def _give_back() -> None:
+    for number in _taken():
+        signal.signal(number, _USUAL[number])
+
+
+if hasattr(os, "register_at_fork"):  # a child has no work of ours to save
+    os.register_at_fork(after_in_child=_give_back)
 
 
 class Signals:
@@ -28,6 +47,8 @@ class Signals:
             signal.signal(number, self._hear)
         try:
             yield
+            if self.received == signal.SIGTERM:  # and other code took it for a Ctrl-C to answer
+                raise KeyboardInterrupt
         except KeyboardInterrupt:
             if self.received == signal.SIGTERM:
                 raise SystemExit(128 + signal.SIGTERM) from None

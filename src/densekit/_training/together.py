@@ -30,6 +30,7 @@ from densekit._training.checkpoints import Page, current_page
 from densekit._training.fingerprints import digest
 from densekit._training.loop import Ending, Loop
 from densekit._training.rounds import run_loops
+from densekit._training.signals import are_heard
 from densekit._training.spreading import spread
 
 #: Jobs wait for a GPU until they hold this much of the host's memory. Then they run, as a wave.
@@ -71,6 +72,7 @@ class Job:
                 warnings.warn(message, stacklevel=1)
         elif loop.page:
             conditions = {"the device": self.device.split(":")[0], "the precision": self.precision}
+            conditions |= {"the rows": str(loop.rows), "the layers": str(self.network.widths)}
             weights = digest(loop.state.parameters if loop.warm else None)
             loop.page.require(conditions | {"the starting weights": weights})
 
@@ -93,7 +95,11 @@ def run_alone(task: Fit[Result], opened: Opener) -> Result:
             try:
                 run_together([(given for given in [jobs])])
             except KeyboardInterrupt:
-                if current_page() or not all(isinstance(job.work, Loop) for job in jobs):
+                if (
+                    current_page()
+                    or are_heard()
+                    or not all(isinstance(job.work, Loop) for job in jobs)
+                ):
                     raise
         for job in jobs:
             if isinstance(job.work, Loop) and job.work.ending is None:

@@ -109,7 +109,7 @@ def _scored_rows(model: RBM, source: str, seed: int) -> tuple[Array, list[str] |
     X = rows.X if rows.test is None else rows.test
     X = matching(X, rows.columns, coding.units.count, notes.get("columns"), source)
     if not coding.has_states:
-        for problem in about_data(coding.units.kind, *Summary.of(X, None).range(coding.dataset(X))):
+        for problem in about_data(coding.units.kind, *Summary.of_shard(X).range(coding.dataset(X))):
             raise ValueError(f"{source} does not suit the model. {problem}")
     if coding.units.kind == "bernoulli":
         chances = coding.encode(X)

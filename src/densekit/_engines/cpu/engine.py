@@ -12,6 +12,7 @@ from densekit._engines.base import HostEngine
 from densekit._engines.cpu import builds, gibbs
 from densekit._engines.cpu.lowering import Form, lower
 from densekit._engines.cpu.threads import threads_for
+from densekit._engines.halting import between_pieces
 from densekit._engines.records import NO_DATA, pack_data, pack_task
 from densekit._plan.boltzmann import Boltzmann
 from densekit._plan.inputs import Dataset, Order, Settings, State, Stretch
@@ -213,6 +214,8 @@ def _stretches(plan: Plan, order: Order, settings: Settings, most: int) -> Itera
     """A whole pass, in pieces of `most` steps, between which Ctrl-C is answered."""
     steps = -(-order.count // plan.batch)
     for first in range(0, steps, most):
+        if first:
+            between_pieces()
         yield Stretch(settings, order, first, np.zeros(min(most, steps - first)))
 
 

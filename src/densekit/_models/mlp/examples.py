@@ -9,6 +9,7 @@ from scipy import sparse
 from sklearn.model_selection import train_test_split
 from sklearn.utils.validation import check_array, check_consistent_length, column_or_1d
 
+from densekit._engines import ranks
 from densekit._engines.places import Rows
 from densekit._models import inputs
 from densekit._models.company import Company
@@ -186,11 +187,14 @@ class Examples:
     def _split(self, random: np.random.RandomState) -> Array:
         """scikit-learn's split, which is stratified only for two classes."""
         model = self._model
+        classes = self._y[:, 0].astype(bool) if model._is_binary else None
+        if classes is not None and ranks.current().are_joined and 1 in np.bincount(classes):
+            classes = None  # a shard may have just one row of a class
         self.rows, held_out = train_test_split(
             np.arange(self.count, dtype=np.int32),
             random_state=random,
             test_size=model.validation_fraction,
-            stratify=self._y[:, 0].astype(bool).astype(str) if model._is_binary else None,
+            stratify=None if classes is None else classes.astype(str),
         )
         if len(held_out) < 2:
             raise ValueError(

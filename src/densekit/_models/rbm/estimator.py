@@ -336,7 +336,7 @@ class RBM(BaseRBM):
         """Like `_given`, for rows whose probability is wanted, which must be states."""
         fitted, X = self._given(X)
         if not fitted.coding.has_states:
-            ends = Summary.of(X, None).range(fitted.coding.dataset(X))
+            ends = Summary.of_shard(X).range(fitted.coding.dataset(X))
             for warning in cautions.about_data(self.visible, *ends):
                 warnings.warn(warning, stacklevel=3)
         return fitted, X

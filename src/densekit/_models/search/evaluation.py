@@ -112,7 +112,8 @@ class _Evaluation:
         self.progress = Progress(int(options.verbose), self.settings, len(self.splits))
         self.keeper, self.page = EngineKeeper(), next_page()
         if self.page:
-            folds = digest(np.concatenate([rows for split in self.splits for rows in split]))
+            sides = [rows for split in self.splits for rows in split]
+            folds = digest(np.concatenate([*sides, [len(rows) for rows in sides]]))
             self.page.require({"the folds": folds})
             self.seed = draw_key(check_random_state(None))
             self.page.keep(self.seed)
@@ -163,7 +164,7 @@ class _Evaluation:
 
     def _tasks(self, families: list[Family], size: int) -> Iterator[Task]:
         """A fold's copies are made when its first task is wanted, and go with its last."""
-        for (number, split), family in product(enumerate(self.splits), families):
+        for (number, split), (i, family) in product(enumerate(self.splits), enumerate(families)):
             members = [
                 candidate
                 for candidate in family.members
@@ -180,7 +181,11 @@ class _Evaluation:
                     pipeline = seeded(pipeline, [self.seed, number])
                 fold = PipelineFold(self.problem, pipeline, *split, direct=direct)
             try:
-                fold.prepare(size)
+                # By name, since a run that is resumed on a cluster does not come here.
+                with (
+                    self.page.child(f"steps-{i}-{number}").opened() if self.page else nullcontext()
+                ):
+                    fold.prepare(size)
             except Exception:
                 self._fail((candidate.number, number) for candidate in members)
                 continue

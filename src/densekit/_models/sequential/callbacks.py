@@ -192,6 +192,8 @@ class ModelCheckpoint(_Watcher):
 class LearningRateScheduler(Callback):
     """Sets each epoch's rate to `schedule(epoch, the rate so far)`."""
 
+    _arguments = ("schedule",)
+
     def __init__(self, schedule: Callable[[int, float], float]) -> None:
         self.schedule = schedule
 

@@ -264,6 +264,7 @@ class Sequential(Structure):
         }
         with (
             checkpoints.fitting(lambda: resuming.settings(self, arguments), data),
+            resuming.undone_if_stopped(self),
             closing(EngineKeeper()) as keeper,
             training.session(keeper, 3 * len(numbers) * feed.passes),
         ):

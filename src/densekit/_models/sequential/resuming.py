@@ -1,5 +1,7 @@
 """What a checkpoint holds of a `Sequential`'s fit, and how the fit is told apart from others."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -8,6 +10,7 @@ import numpy as np
 
 from densekit._models.sequential.feeding import Run
 from densekit._plan.inputs import State
+from densekit._training.checkpoints import current_page
 from densekit._training.fingerprints import digest
 
 if TYPE_CHECKING:
@@ -41,6 +44,26 @@ def settings(model: "Sequential", arguments: dict[str, Any]) -> dict[str, Any]:
     own = {name: getattr(compiled, name) for name in ("optimizer", "loss", "metrics")}
     own |= {"callbacks": watchers, "the starting weights": digest(weights)}
     return {"class": type(model)} | config | layers | arguments | own
+
+
+@contextmanager
+def undone_if_stopped(model: "Sequential") -> Iterator[None]:
+    """The checkpoint has the work, and only the model that began it can go on from there."""
+    if current_page() is None:
+        yield
+        return
+    compiled = model._compiled()
+    weights, before = (
+        model.get_weights(),
+        [(x, vars(x).copy()) for x in (compiled, compiled.optimizer)],
+    )
+    try:
+        yield
+    except KeyboardInterrupt:
+        model.set_weights(weights)
+        for part, attributes in before:
+            vars(part).update(attributes)
+        raise
 
 
 def progress(training: "Training") -> dict[str, Any]:

@@ -189,7 +189,7 @@ def _checked_mask(mask: Any, shape: Shape, rows: Shape) -> Array | None:
 
 def _check_entries(rows: Any, table: Embedding) -> None:
     """Engines trust these numbers."""
-    summary = Summary.of(rows, None)
+    summary = Summary.of_shard(rows)
     low, high = summary.lows.min(), summary.highs.max()
     values = (
         np.zeros(0)

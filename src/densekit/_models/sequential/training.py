@@ -12,6 +12,7 @@ import numpy as np
 
 from densekit._engines import ranks
 from densekit._engines.base import DeviceError, Engine
+from densekit._engines.halting import abandoned_if
 from densekit._engines.ranked import sharing_work
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._models.devices import EngineKeeper
@@ -22,7 +23,7 @@ from densekit._models.sequential.samples import Samples
 from densekit._plan.backprop import training_plan
 from densekit._plan.inputs import Settings, State, Stretch
 from densekit._plan.primitives import Plan
-from densekit._training.checkpoints import Page
+from densekit._training.checkpoints import Page, current_page
 from densekit._training.loop import run_pass
 from densekit._training.orders import key_at
 
@@ -70,7 +71,10 @@ class Training:
         model, rule = self.model, self.optimizer._rule()[0]
         rows = len(self.first.data)
         with model._engine(self.first, passes * self._ranks.summed(rows) / rows, keeper) as engine:
-            self.engine: Engine = sharing_work(engine, [self.first.data], model.max_data_memory)
+            cap, page = model.max_data_memory, current_page()
+            self.engine: Engine = sharing_work(
+                engine, [self.first.data], cap, page.first_seen if page else None
+            )
             engine.require_room(OPTIMIZERS[rule].slots)
             state = State.fresh(self.first.lowered.flat(engine.dtype)[None], rule)
             kept = self.compiled
@@ -212,9 +216,13 @@ class Training:
         return running.scores_of(self.engine, batches, self.objective, metrics, most, self._ranks)
 
     def _validate(self, batches: Sequence[Samples]) -> Logs:
-        logs = running.scores_of(
-            self.engine, batches, self.objective, self.compiled.metrics, None, self._ranks
-        )
+        page, metrics, logs = self._page, self.compiled.metrics, Logs()
+        with abandoned_if(lambda: bool(page and page.is_stopping())):
+            logs = running.scores_of(
+                self.engine, batches, self.objective, metrics, None, self._ranks
+            )
+        if not logs:
+            self._save_if_due()  # which stops the fit
         lowered = self.first.lowered
         if any(any(s.weight_penalty) or any(s.bias_penalty) for s in lowered.stages):
             logs["loss"] += lowered.penalty(self.engine.read_parameters()[0])
