@@ -5,11 +5,15 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
+from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 
+from densekit._cli.main import main
 from tests.cli.tables import customers, write
 from tests.training.test_parallel import launch
 
@@ -35,7 +39,13 @@ def run_command(words, folder):
         done = launch(words[2], *words[3:], folder=folder)
         assert done.returncode == 0, done.stderr
     else:
-        python("-m", *words, folder=folder)
+        with (
+            chdir(folder),
+            patch("sys.argv", words),
+            warnings.catch_warnings(),
+            pytest.raises(SystemExit, match="^0$"),
+        ):
+            main()
     outputs = [words[i + 1] for i, word in enumerate(words) if word in _OUTPUT_FLAGS]
     assert [name for name in outputs if not (folder / name).exists()] == []
 

@@ -33,6 +33,12 @@ def _alone(work):
         work()
 
 
+def _compile(*arguments):
+    common = ["-std=c++17", "-fPIC", "-pipe", "-w", "-fno-gnu-unique", "-fno-strict-aliasing"]
+    folders = [f"-I{HERE}", f"-I{NATIVE}"]
+    subprocess.run([COMPILER, *arguments, *common, *folders], check=True)
+
+
 def memory(pointer, count, dtype=np.uint8):
     size = count * np.dtype(dtype).itemsize
     return np.frombuffer((ctypes.c_char * size).from_address(pointer), dtype)
@@ -52,28 +58,29 @@ class Device:
         self.sigmoid_texture = self._table.ctypes.data
         self.runtime = self._build(HERE / "runtime.cpp", "-O2", mode=ctypes.RTLD_GLOBAL)
         self.runtime.synchronize.restype = ctypes.c_char_p
+        (folder / "cuda").mkdir()  # g++ looks here first, for the header in its parsed form
+        _compile("-x", "c++-header", NATIVE / "cuda/jobs.cuh", "-o", folder / "cuda/jobs.cuh.gch")
 
     def _build(self, source, *flags, mode=ctypes.RTLD_LOCAL):
         library = self.folder / f"{source.stem}.so"
-        common = ["-std=c++17", "-shared", "-fPIC", "-w", "-fno-gnu-unique", "-fno-strict-aliasing"]
-        subprocess.run([COMPILER, *common, *flags, source, "-o", library], check=True)
+        _compile("-shared", *flags, source, "-o", library)
         return ctypes.CDLL(str(library), mode)
 
     def kernels(self, wanted):
         missing = [entry[:2] for entry in wanted if entry[:2] not in self._kernels]
         if missing:
-            lines = []
+            lines = list(dict.fromkeys(source.split("\n", 1)[0] for source, _ in missing))
             for i, (source, name) in enumerate(missing):
-                include, body = source.split("\n", 1)
+                body = source.split("\n", 1)[1]
                 kernel = f"k{i}::phase{i}" if name == "phase" else name
                 body = body.replace("_KERNEL(phase", f"_KERNEL(phase{i}")
-                lines += [include, f"namespace k{i} {{ {body} }}"]
+                lines += [f"namespace k{i} {{ {body} }}"]
                 lines += [
                     f'extern "C" void entry{i}(const void *a) {{ call_kernel({kernel}, a); }}'
                 ]
             path = self.folder / f"kernels{len(self._kernels)}.cpp"
             path.write_text("\n".join(lines))
-            library = self._build(path, f"-I{HERE}", f"-I{NATIVE}", "-Wl,-Bsymbolic")
+            library = self._build(path, "-Wl,-Bsymbolic")
             self._kernels.update({key: library[f"entry{i}"] for i, key in enumerate(missing)})
         return [self._kernels[entry[:2]] for entry in wanted]
 

@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <string>
 #include <sys/mman.h>
@@ -48,13 +49,23 @@ struct Block {
   std::vector<char> shared;
 };
 
+// By the number of blocks. They are used again, since touching new pages took most of the time.
+std::multimap<size_t, char *> spare_stacks;
+
+char *stacks_for(size_t blocks) {
+  if (auto spare = spare_stacks.extract(blocks))
+    return spare.mapped();
+  return static_cast<char *>(mmap(nullptr, blocks * threads * stack_bytes, PROT_READ | PROT_WRITE,
+                                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+}
+
 struct Grid {
   void (*entry)(const void *);
   std::string argument;
   std::vector<Block> blocks;
   unsigned width; // the blocks in a row of the grid, which is also a cluster
   char *stacks;
-  ~Grid() { munmap(stacks, blocks.size() * threads * stack_bytes); }
+  ~Grid() { spare_stacks.emplace(blocks.size(), stacks); }
 };
 
 std::unique_ptr<Grid> unfinished;
@@ -195,9 +206,7 @@ void launch(void (*entry)(const void *), int width, int height, int shared_bytes
   std::unique_ptr<Grid> next(
       new Grid{entry, {argument, size_t(argument_bytes)}, {}, unsigned(width), nullptr});
   next->blocks.resize(blocks);
-  char *top = next->stacks =
-      static_cast<char *>(mmap(nullptr, blocks * threads * stack_bytes, PROT_READ | PROT_WRITE,
-                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  char *top = next->stacks = stacks_for(blocks);
   for (Block &b : next->blocks) {
     b.shared.assign(shared_bytes, '\xFF');
     for (Fiber &f : b.fibers) {
