@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,25 @@ def sklearn_fit(w: Workload, device: str) -> Fit:
     return _estimator(neural_network, w)
 
 
+def products_alone(w: Workload, device: str) -> Fit:
+    """Only a step's matrix products, by NumPy's BLAS, on one batch that stays in the cache."""
+    rng, products = np.random.default_rng(0), []
+    for i, (k, n) in enumerate(pairwise(w.widths)):
+        x, weights, delta = (
+            rng.standard_normal(shape, np.float32) for shape in ((w.batch, k), (k, n), (w.batch, n))
+        )
+        pairs = [(x, weights), (x.T, delta)] + [(delta, weights.T)] * bool(i)
+        products += [(a, b, a @ b) for a, b in pairs]
+
+    def fit(epochs: int) -> float:
+        for _ in range(epochs * w.steps):
+            for a, b, out in products:
+                np.matmul(a, b, out)
+        return np.nan
+
+    return fit
+
+
 def jax_fit(w: Workload, device: str) -> Fit:
     """An epoch is one jitted `scan`, unrolled on the GPU. Several models are a `vmap` of it."""
     import jax
@@ -105,7 +124,7 @@ def jax_fit(w: Workload, device: str) -> Fit:
             change, moments = adam.update(gradient, moments)
             return (optax.apply_updates(layers, change), moments), value
 
-        unroll = 8 if device == "cuda" and w.precision != "bf16" else 1
+        unroll = 8 if device == "cuda" and max(w.widths) < 2048 else 1
         return jax.lax.scan(step, state, (order, jax.random.split(key, w.steps)), unroll=unroll)
 
     X, y = map(jnp.asarray, w.data())

@@ -1,7 +1,6 @@
 """Times a training step of densekit and of every peer installed, and prints the ratios."""
 
 import argparse
-import importlib.util
 import math
 import multiprocessing
 import os
@@ -12,23 +11,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
 
-from benchmarks import contenders as networks
-from benchmarks import gibbs
+from benchmarks import roster
 from benchmarks.contenders import Fit
 from benchmarks.workloads import NEIGHBOURS, OPTIONS, WORKLOADS, GibbsWorkload, Workload
 
-#: For each contender: the modules that it needs, its function, and that one's other arguments.
-CONTENDERS = {
-    "densekit": (("densekit",), "densekit_fit", {}),
-    "sequential": (("densekit",), "sequential_fit", {}),
-    "jax": (("jax", "optax"), "jax_fit", {}),
-    "torch-tuned": (("torch",), "torch_fit", {"tuned": True}),
-    "torch": (("torch",), "torch_fit", {}),
-    "sklearn": (("sklearn",), "sklearn_fit", {}),
-}
 _LOSS_TOLERANCE = 0.1
-#: `nn.Sequential` is timed beside the estimator, and is no peer.
-_OURS = ("densekit", "sequential")
 _prepared: dict[Workload, Fit] = {}
 
 
@@ -39,19 +26,8 @@ class Timing:
     workload: Workload
 
 
-def _start_worker(device: str, threads: int | None) -> None:
-    """Each contender has a process of its own, so that none inherits another's settings."""
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    if device == "cpu":
-        os.environ["JAX_PLATFORMS"] = "cpu"
-    if threads:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
-
-
 def _prepare(contender: str, workload: Workload, device: str) -> None:
-    _, name, arguments = CONTENDERS[contender]
-    make = getattr(gibbs if isinstance(workload, GibbsWorkload) else networks, name)
-    _prepared[workload] = fit = make(workload, device, **arguments)
+    _prepared[workload] = fit = roster.make_fit(contender, workload, device)
     fit(1)
 
 
@@ -73,7 +49,7 @@ def _time(workload: Workload) -> Timing:
 def _sized_for(contender: str, workload: Workload, device: str) -> Workload | None:
     """Contenders that take milliseconds a step get fewer steps. None where one does not apply."""
     heavy = workload.batch > 4096
-    if contender == "sequential" and (workload.length or isinstance(workload, GibbsWorkload)):
+    if contender in roster.YARDSTICKS and (workload.length or isinstance(workload, GibbsWorkload)):
         return None
     if workload.models > 1 and (contender in ("sequential", "sklearn") or device == "cpu"):
         return None
@@ -106,13 +82,13 @@ def measure(
     threads: int | None,
     repeats: int,
 ) -> dict[str, dict[str, Timing]]:
-    """Contenders compile side by side. Then each is timed while the others are idle."""
+    """Contenders compile side by side, each in a process of its own, and are timed in turns."""
     results: dict[str, dict[str, Timing]] = {name: {} for name in workloads}
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         workers = {
             contender: stack.enter_context(
-                ProcessPoolExecutor(1, context, _start_worker, (device, threads))
+                ProcessPoolExecutor(1, context, roster.confine, (device, threads))
             )
             for contender in contenders
         }
@@ -151,7 +127,8 @@ def report(results: dict[str, dict[str, Timing]], contenders: list[str]) -> bool
         if "densekit" not in timings:
             sound = False
             continue
-        ours, peers = timings["densekit"], [t for c, t in timings.items() if c not in _OURS]
+        ours = timings["densekit"]
+        peers = [t for c, t in timings.items() if c not in ("densekit", *roster.YARDSTICKS)]
         cells = [f"{timings[c].microseconds:.1f}" if c in timings else "" for c in contenders]
         fastest = min(peers, key=lambda t: t.microseconds, default=None)
         cells.append(f"**{fastest.microseconds / ours.microseconds:.2f}**" if fastest else "")
@@ -172,7 +149,7 @@ def report(results: dict[str, dict[str, Timing]], contenders: list[str]) -> bool
 
 
 def main() -> None:
-    from densekit._engines.select import describe_gpus, why_no_gpu
+    from densekit._engines.select import describe_gpus
 
     known = WORKLOADS | NEIGHBOURS | OPTIONS
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -181,29 +158,15 @@ def main() -> None:
         "--neighbours", action="store_true", help="time the neighbouring shapes too"
     )
     parser.add_argument("--options", action="store_true", help="time an RBM's options instead")
-    parser.add_argument(
-        "--device", choices=["cuda", "cpu"], help="by default cuda, if there is one"
-    )
     parser.add_argument("--threads", type=int, help="the CPU cores that each contender gets")
-    parser.add_argument(
-        "--peers", nargs="*", choices=list(CONTENDERS)[1:], default=list(CONTENDERS)[1:]
-    )
-    parser.add_argument("--repeats", type=int, default=5)
+    roster.add_options(parser, roster.YARDSTICKS + roster.PEERS)
     options = parser.parse_args()
     if unknown := set(options.workloads) - known.keys():
         parser.error(f"unknown workloads: {', '.join(sorted(unknown))}")
-    device = options.device or ("cpu" if why_no_gpu() else "cuda")
+    device, contenders = roster.chosen(options)
     chosen = OPTIONS if options.options else WORKLOADS | (NEIGHBOURS if options.neighbours else {})
     names = options.workloads or list(chosen)
     workloads = {name: known[name] for name in names if _sized_for("densekit", known[name], device)}
-    contenders = [
-        contender
-        for contender in ("densekit", *options.peers)
-        if all(map(importlib.util.find_spec, CONTENDERS[contender][0]))
-        and (device, contender) != ("cpu", "torch-tuned")
-    ]
-    os.environ.pop("OPENBLAS_CORETYPE", None)  # so that the workers' BLAS picks its best kernels
-    os.environ.pop("OPENBLAS_L2_SIZE", None)
     if options.threads:
         for library in ("OMP", "OPENBLAS", "MKL"):
             os.environ[f"{library}_NUM_THREADS"] = str(options.threads)

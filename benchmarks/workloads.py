@@ -108,6 +108,9 @@ WORKLOADS = {
     "mnist": Workload((784, 800, 10), 128, 468, epochs=(2, 32)),
     "deep": Workload((784, 512, 512, 512, 10), 256, 234, epochs=(2, 32)),
     "wide": Workload((1024, 4096, 4096, 4096, 1024), 8192, 8, precision="bf16", epochs=(2, 62)),
+    "narrow": Workload(
+        (32, 64, 64, 64, 4), 65536, 16, regression=True, precision="bf16", epochs=(2, 202)
+    ),
     "sequences": Workload((64, 256, 256, 16), 32, 120, length=50, epochs=(2, 52)),
     "sweep": Workload((54, 128, 128, 7), 256, 240, models=128, epochs=(2, 32)),
     "default-32": Workload((784, 100, 10), 200, 300, models=32, epochs=(2, 22)),
@@ -125,6 +128,7 @@ NEIGHBOURS = {
     "mnist-dropout": replace(WORKLOADS["mnist"], widths=(784, 830, 10), batch=120, dropout=0.2),
     "deep-odd": replace(WORKLOADS["deep"], widths=(781, 500, 530, 490, 13), batch=270),
     "wide-odd": replace(WORKLOADS["wide"], widths=(1000, 4000, 4200, 4000, 1000), batch=8000),
+    "narrow-odd": replace(WORKLOADS["narrow"], widths=(29, 60, 70, 56, 3), batch=60000),
     "sequences-odd": replace(
         WORKLOADS["sequences"], widths=(61, 250, 270, 13), batch=35, length=47
     ),

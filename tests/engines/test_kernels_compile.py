@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.workloads import WORKLOADS, GibbsWorkload
+from benchmarks.floors import planned
+from benchmarks.workloads import WORKLOADS
 from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident
 from densekit._engines.cuda.graph import LANE_KERNELS
 from densekit._engines.cuda.partner import SCALING_KERNELS
@@ -91,14 +92,7 @@ def test_a_rank_s_kernels_compile(arch, precision):
 
 @pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if w.models == 1])
 def test_the_benchmark_s_kernels_spill_nothing(name):
-    w = WORKLOADS[name]
-    if isinstance(w, GibbsWorkload):
-        machine = Boltzmann(*(Units("bernoulli", width) for width in w.widths))
-        plan, precision = gibbs.training_plan(machine, w.batch, gibbs.Recipe(w.k)), "fp16"
-    else:
-        network = Network(w.widths, ("relu",) * (len(w.widths) - 2), "softmax")
-        plan, precision = training_plan(network, w.batch * (w.length or 1), "adam"), w.precision
-    scheduled = schedule(plan, Target(90, 132, 227 << 10, precision))
+    scheduled = schedule(*planned(WORKLOADS[name]))
     for phase in scheduled.phases:
         _, report = jit.compile_source(phase.source(scheduled.layout), 90)
         local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
