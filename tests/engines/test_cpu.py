@@ -57,9 +57,22 @@ def test_vector_activations_are_accurate_everywhere(activation, precision, toler
 
 
 @native
+@pytest.mark.parametrize("width", [16, 17, 20, 21, 45, 100, 109, 135])
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-5), ("float64", 1e-13)])
+def test_long_thin_weights_that_are_read_in_place(width, precision, tolerance):
+    problem = Problem((541 if width < 40 else 261, width, 3), 19, 21, "tanh")
+    want = problem.predict(problem.reference(), layer=0)
+    for build in builds.load("portable").supported_builds():
+        got = problem.predict(NativeEngine(problem.network, precision, build), layer=0)
+        np.testing.assert_allclose(got, want, atol=tolerance)
+
+
+@native
 def test_the_number_of_threads_changes_no_bit(monkeypatch):
-    settings = Settings(alpha=0.1, max_norm=1, dropout=(0, 0.3, 0))
-    problem = Problem((300, 404, 260, 9), 150, 500, "relu", optimizer="adam", settings=settings)
+    settings = Settings(alpha=0.1, max_norm=1, dropout=(0, 0, 0.3, 0))
+    problem = Problem(
+        (300, 100, 404, 260, 9), 150, 500, "relu", optimizer="adam", settings=settings
+    )
     results = set()
     for count in (1, 2, 3, 16):
         monkeypatch.setattr(engine, "threads_for", lambda *_, count=count: count)

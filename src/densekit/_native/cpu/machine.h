@@ -253,6 +253,10 @@ private:
         });
       }
       with_loss(op.formula, [&](auto kind) {
+        const i64 target_bytes = kind.takes_labels ? sizeof(int) : width * sizeof(T);
+        for (int i = block.row; i < block.row + block.rows; i++) // or each misses the cache in turn
+          simd::prefetch(static_cast<const char *>(task.data.y) +
+                         std::max(0, target_row(indices[i * op.group], op.group)) * target_bytes);
         if (kind.normalises)
           normalise(block, scores);
         each_loss(op, block, [&](int i, i64 target, T weight) {

@@ -59,8 +59,22 @@ constexpr int tile_rows(int packs) { return packs == 4 ? 6 : most_rows; }
 // The k of one packed panel of B, which then fills most of the L1 cache.
 constexpr int panel_depth = (32 << 10) / (most_packs * simd::bytes);
 
+// The next tile's rows of A. A tile asks for a line of them at each k, so that the requests overlap
+// its arithmetic instead of queueing.
+template <class T> struct Ahead {
+  static constexpr unsigned count = 8;
+  const T *starts[count];
+
+  Ahead(Rows<T> a, int first, int stop) {
+    for (unsigned i = 0; i < count; i++)
+      starts[i] = a[std::min<int>(first + i, stop - 1)] + count;
+  }
+  DK_INLINE void ask(unsigned k) const { simd::prefetch(starts[k % count] + k); }
+};
+
 template <class T, bool a_transposed, int rows, int packs>
-void multiply_tile(int depth, Rows<T> a, Matrix<T> b, Matrix<T> c, bool accumulate) {
+void multiply_tile(int depth, Rows<T> a, Matrix<T> b, Matrix<T> c, bool accumulate,
+                   const Ahead<T> *ahead) {
   using P = Pack<T>;
   P sums[rows][packs];
 #pragma GCC unroll 8
@@ -71,6 +85,8 @@ void multiply_tile(int depth, Rows<T> a, Matrix<T> b, Matrix<T> c, bool accumula
   for (int k = 0; k < depth; k++) {
     if constexpr (a_transposed)
       simd::prefetch(a[k] + 128 / sizeof(T));
+    else if (ahead)
+      ahead->ask(k);
     P right[packs];
 #pragma GCC unroll 4
     for (int j = 0; j < packs; j++)
@@ -152,7 +168,7 @@ void pack_panel(Matrix<T> to, Matrix<T> b, int depth, int columns, bool transpos
 template <class T, class Finish>
 void multiply_by_weights(Block block, int depth, Rows<T> a, Matrix<T> weights, bool transposed,
                          Matrix<T> out, const Finish &finish) {
-  constexpr int lanes = Pack<T>::lanes, line = 64 / sizeof(T);
+  constexpr int lanes = Pack<T>::lanes;
   alignas(64) T packed[(panel_depth + lanes) * most_packs * lanes];
   each_piece(depth, panel_depth, [&](int k, int steps) {
     each_panel<T>(block, [&](Block panel, int packs) {
@@ -166,63 +182,14 @@ void multiply_by_weights(Block block, int depth, Rows<T> a, Matrix<T> weights, b
       each_piece(panel.rows, tile_rows(packs), [&](int first, int rows) {
         const int row = panel.row + first;
         // The first panel brings this slice of A into the cache, a tile ahead of its use.
-        if (panel.column == block.column)
-          for (int i = first + rows; i < std::min(first + 2 * rows, panel.rows); i++)
-            for (int j = 0; j < steps + line - 1; j += line)
-              simd::prefetch(a[panel.row + i] + k + j);
+        const Ahead<T> ahead(a.from(0, k), row + rows, panel.row + panel.rows);
         tile_kernel<T, false>(rows, packs)(steps, a.from(row, k), b, out.from(row, panel.column),
-                                           k > 0);
+                                           k > 0, panel.column == block.column ? &ahead : nullptr);
         if (k + steps == depth)
           finish(Block{row, panel.column, rows, panel.columns});
       });
     });
   });
-}
-
-// How many of a product's last columns would leave a pack nearly empty. They go to
-// `multiply_narrow`.
-template <class T> int narrow_columns(int n, int depth) {
-  constexpr int lanes = Pack<T>::lanes;
-  return n % lanes <= lanes / 4 && depth >= 8 * lanes ? n % lanes : 0;
-}
-
-// A block of out = a @ weights, at most a quarter of a pack wide, as dot products along k.
-template <class T>
-void multiply_narrow(Block block, int depth, Rows<T> a, Matrix<T> weights, Matrix<T> out) {
-  using P = Pack<T>;
-  constexpr int most = std::max(1, P::lanes / 4), rows = 4, longest = 1024;
-  alignas(64) T columns[most][longest];
-  for (int top = 0; top < depth; top += longest) {
-    const int steps = std::min(longest, depth - top);
-    for (int j = 0; j < most; j++)
-      for (int k = 0; k < ceil_div(steps, P::lanes) * P::lanes; k++)
-        columns[j][k] = j < block.columns && k < steps ? *weights.at(top + k, block.column + j) : 0;
-    for (int first = block.row, stop = first + block.rows; first < stop; first += rows) {
-      P sums[rows][most] = {};
-      const T *starts[rows];
-      for (int i = 0; i < rows; i++)
-        starts[i] = a[std::min(first + i, stop - 1)] + top;
-      const auto add = [&](int k, int count) __attribute__((always_inline)) {
-        DK_UNROLL
-        for (int i = 0; i < rows; i++) {
-          const P left = P::load(starts[i] + k, count);
-          DK_UNROLL
-          for (int j = 0; j < most; j++)
-            sums[i][j] = sums[i][j] + left * P::load(columns[j] + k);
-        }
-      };
-      for (int k = 0; k + P::lanes <= steps; k += P::lanes)
-        add(k, P::lanes);
-      if (const int rest = steps % P::lanes)
-        add(steps - rest, rest);
-      DK_UNROLL
-      for (int i = 0; i < rows; i++)
-        DK_UNROLL
-      for (int j = 0; j < most; j++)
-        if (T *sum = out.at(first + i, block.column + j); first + i < stop)
-          *sum = (top ? *sum : 0) + sums[i][j].sum();
-    }
-  }
 }
 
 // A block of x.T @ delta, which is never stored: use.apply(block, sums) gets each tile, and
@@ -236,7 +203,7 @@ void multiply_for_gradient(Block block, int depth, Rows<T> x, Matrix<T> delta, U
       const Block tile{panel.row + first, panel.column, rows, panel.columns};
       use.prefetcher(tile, 1).advance();
       tile_kernel<T, true>(rows, packs)(depth, x.from(0, tile.row), delta.from(0, tile.column),
-                                        {sums, width}, false);
+                                        {sums, width}, false, nullptr);
       use.apply(tile, {sums, width});
     });
   });

@@ -1,5 +1,6 @@
 // The threads, memory and products that the interpreters work with.
 #pragma once
+#include "cpu/narrow.h"
 #include "cpu/team.h"
 #include "cpu/zeros.h"
 
@@ -61,10 +62,14 @@ protected:
     share(m, n, k, [&](Block block, int part) {
       const Block tail{block.row, n - narrow, block.rows,
                        block.column + block.columns == n ? narrow : 0};
-      block.columns -= tail.columns;
-      if (block.columns && cost_of_skipping<T>(kept, block.rows, block.columns) < 1)
+      const int wide = block.columns - tail.columns;
+      const bool skips = wide && cost_of_skipping<T>(kept, block.rows, wide) < 1;
+      if (!skips && !transposed && block.columns == n && suits_row_by_row<T>(n, k))
+        return multiply_row_by_row(block, narrow, k, in, weights, out, finish);
+      block.columns = wide;
+      if (skips)
         skippers[part].multiply_by_weights(block, k, in, weights, transposed, out, finish);
-      else if (block.columns)
+      else if (wide)
         multiply_by_weights(block, k, in, weights, transposed, out, finish);
       if (tail.columns) {
         multiply_narrow(tail, k, in, weights, out);

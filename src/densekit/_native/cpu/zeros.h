@@ -97,9 +97,13 @@ template <class T> class ZeroSkipper {
   void mask_rows(Rows<T> a, int lines, int depth) {
     prepare(lines, ceil_div(depth, chunk));
     for (int i = 0; i < lines; i++)
-      for (int k = 0; k < depth; k += lanes)
-        masks[i64(k / chunk) * lines + i] |= u64(P::load(a[i] + k, depth - k).non_zero_bits())
-                                             << k % chunk;
+      for (int top = 0; top < depth; top += chunk) {
+        u64 bits = 0;
+        for (int k = 0; k < chunk; k += lanes) // a fixed count, so that it is unrolled
+          if (top + k < depth)
+            bits |= u64(P::load(a[i] + top + k, depth - top - k).non_zero_bits()) << k;
+        masks[i64(top / chunk) * lines + i] = bits;
+      }
   }
 
   void mask_columns(Rows<T> a, int lines, int depth, int steps) {
