@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import gibbs
+from benchmarks import chart, floors, gibbs, prediction
 from benchmarks.contenders import densekit_fit, sklearn_fit
 from benchmarks.steps import Timing, report
-from benchmarks.workloads import GibbsWorkload, Workload
+from benchmarks.workloads import WORKLOADS, GibbsWorkload, Workload
 
 SMALL = Workload((9, 16, 3), 32, 20)
 
@@ -33,3 +33,19 @@ def test_the_ratio_is_to_the_fastest_peer_and_a_stray_loss_fails(capsys, loss, s
     }
     assert report({"small": timings}, list(timings)) is sound
     assert "**2.50**" in capsys.readouterr().out
+
+
+def test_floors_agree_with_a_count_by_hand():
+    arithmetic, moved, phases = floors.floors(WORKLOADS["default"])
+    assert arithmetic == pytest.approx(2 * 200 * (2 * 784 * 100 + 3 * 100 * 10) / 495e6, rel=0.02)
+    assert (moved, phases) == pytest.approx((4 * 200 * 784 / 3.35e6, 3 * 1.02))
+
+
+def test_contenders_predict_the_same_thing():
+    ours, theirs = (prediction.timed(name, 50, "cpu")[1] for name in ("densekit", "sklearn"))
+    assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+def test_the_chart_has_every_workload_that_the_manual_has_timed():
+    found = chart.ratios((chart.DOCS / "performance.md").read_text())
+    assert found.keys() == WORKLOADS.keys() - {"narrow"}
