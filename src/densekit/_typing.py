@@ -2,6 +2,8 @@
 
 from typing import Any, TypeAlias
 
+from numpy.random import RandomState
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+Seed: TypeAlias = int | RandomState | None

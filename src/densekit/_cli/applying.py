@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from densekit._cli import data as reading
+from densekit._cli.data import labelled, require_finite, scored_part
 from densekit._cli.flags import Dialect, refuse_dialect
+from densekit._cli.scoring import measure, score_text
 from densekit._cli.tables import applying as tables
-from densekit._cli.writing import text_output, write_csv
+from densekit._cli.writing import check_output, say, text_output, write_csv
 from densekit._io.datasets import DataSplit, load_dataset, matching
 from densekit._io.tables.source import counted
 from densekit._models.mlp.base import BaseMLP
@@ -33,7 +34,7 @@ def predict(
     if proba and not hasattr(model, "classes_"):
         raise ValueError(f"--proba needs a classifier, but {path} holds a regressor.")
     if output is not None:
-        reading.check_output(output, path, source)
+        check_output(output, path, source)
     tabular = isinstance(model, BaseTabular)
     pieces = tables.features(model, path, source, dialect) if tabular else _features(model, source)
     with tables.one_warning(), text_output(output) as file:
@@ -42,7 +43,7 @@ def predict(
             write_csv(file, None if rows else header, columns)
             rows += X.shape[0]
     if output is not None:
-        reading.say(f"Wrote {counted(rows, 'prediction')} to {output}")
+        say(f"Wrote {counted(rows, 'prediction')} to {output}")
 
 
 def evaluate(
@@ -60,18 +61,18 @@ def evaluate(
         y, predicted, seconds = tables.outcomes(model, path, source, dialect, target, labels)
     else:
         y, predicted, seconds = _outcomes(model, source, target, labels)
-    score = reading.measure(y, predicted, getattr(model, "classes_", None))
+    score = measure(y, predicted, getattr(model, "classes_", None))
     result = {"engine": model._keeper.last_used, "seconds": seconds, "rows": len(y), **score}
-    text = f"{reading.score_text(score)} on {counted(len(y), 'row')}"
+    text = f"{score_text(score)} on {counted(len(y), 'row')}"
     print(json.dumps(result) if as_json else text)
 
 
 def _features(model: Any, source: str) -> Iterator[Array]:
     data = _read(model, source)
     X, _, name = _scored_part(model, data, source)
-    reading.require_finite(X, name)
+    require_finite(X, name)
     if data.X_test is not None:
-        reading.say(f"Predicting the test part of {source}")
+        say(f"Predicting the test part of {source}")
     yield X
 
 
@@ -92,7 +93,7 @@ def _outcomes(
 ) -> tuple[Array, Array, float]:
     data = load_dataset(source, target=target) if target is not None else _read(model, source)
     X, y, name = _scored_part(model, data, source)
-    X, y = reading.labelled(X, y, labels, name)
+    X, y = labelled(X, y, labels, name)
     start = time.perf_counter()
     return y, model.predict(X), time.perf_counter() - start
 
@@ -131,14 +132,12 @@ def _read(model: Any, source: str) -> DataSplit:
             return data
     data = load_dataset(source)
     if data.y_train is not None:
-        reading.say(
-            f"{source} has no {target!r}, the training's target, but has targets of its own."
-        )
+        say(f"{source} has no {target!r}, the training's target, but has targets of its own.")
     return data
 
 
 def _scored_part(model: Any, data: DataSplit, source: str) -> tuple[Array, Array | None, str]:
-    X, y, name = reading.scored_part(data, source)
+    X, y, name = scored_part(data, source)
     columns = model._notes.get("columns")
     return matching(X, data.feature_names, model.n_features_in_, columns, name), y, name
 

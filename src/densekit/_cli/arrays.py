@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from densekit._cli import data as reading
+from densekit._cli.data import is_one_hot, labelled, looks_like_pixels, scored_part
 from densekit._cli.flags import refuse_dialect
 from densekit._cli.launching import own_rows, own_source
 from densekit._cli.problem import Part, Problem, Sources, classifies
+from densekit._cli.scoring import known_labels
 from densekit._engines import ranks
 from densekit._io.datasets import load_dataset, matching
 from densekit._io.report.content import Curves
@@ -55,9 +56,9 @@ def pose(sources: Sources, task: str, arguments: dict[str, Any]) -> Problem:
     (X, y), test, columns = _read(sources)
     job = ranks.current()
     classify = classifies(job.joined(y), task)
-    if classify and reading.is_one_hot(job.joined(y)):
+    if classify and is_one_hot(job.joined(y)):
         y = y.argmax(axis=1)
-        if test and reading.is_one_hot(test[1]):
+        if test and is_one_hot(test[1]):
             test = test[0], test[1].argmax(axis=1)
     notes = {"target": sources.target, "columns": columns}
     problem = ArrayProblem(sources.data, None, X, y, test, "test" * bool(test), None, notes)
@@ -79,22 +80,22 @@ def _read(sources: Sources) -> tuple[Part, Part | None, tuple[str, ...] | None]:
     own, labels = own_source(sources.data), sources.labels and Path(own_source(str(sources.labels)))
     data = load_dataset(own, target=sources.target)
     rows = own_rows(len(data.X_train), sources.data)
-    X, y = reading.labelled(data.X_train, data.y_train, labels, own, rows)
+    X, y = labelled(data.X_train, data.y_train, labels, own, rows)
     names = data.feature_names
     if sources.test is not None or data.y_test is not None:
         other = data
         if sources.test is not None:
             other = load_dataset(sources.test, target=sources.target)
-        X_test, y_test, source = reading.scored_part(other, sources.test or sources.data)
+        X_test, y_test, source = scored_part(other, sources.test or sources.data)
         X_test = matching(X_test, other.feature_names, X.shape[1], names, source)
-        return (X, y), reading.labelled(X_test, y_test, None, source), names
+        return (X, y), labelled(X_test, y_test, None, source), names
     return (X, y), None, names
 
 
 def _model(X: Array, arguments: dict[str, Any], *, classify: bool) -> MLPClassifier | MLPRegressor:
     rows = ranks.current().summed(len(X))
     batch = min(arguments["batch_size"], rows)
-    scaling = arguments.get("scaling") or ("max" if reading.looks_like_pixels(X) else "standard")
+    scaling = arguments.get("scaling") or ("max" if looks_like_pixels(X) else "standard")
     settled: dict[str, Any] = {
         "batch_size": batch,
         "max_iter": arguments.get("max_iter") or int(np.clip(_STEPS * batch // rows, 20, 200)),
@@ -115,10 +116,6 @@ def _watched(
             f"The test targets ({y_test.dtype}, shape {y_test.shape}) are not of the kind of the "
             f"training targets ({y.dtype}, shape {y.shape})."
         )
-    if (
-        classes is not None
-        and y.ndim == 1
-        and not (known := reading.known_labels(y_test, classes)).all()
-    ):
+    if classes is not None and y.ndim == 1 and not (known := known_labels(y_test, classes)).all():
         X_test, y_test = X_test[known], y_test[known]
     return (X_test, y_test) if len(y_test) > 1 else (None, None)

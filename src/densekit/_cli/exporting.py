@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from densekit._cli.data import check_output, say
+from densekit._cli.writing import check_output, say
 from densekit._models.export.entry import EXPORTABLE, refusal, to_onnx
 from densekit._models.persistence import load
 

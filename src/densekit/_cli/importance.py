@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.sparse import diags_array, issparse
 
-from densekit._cli.data import score_of
 from densekit._cli.problem import Part, Problem, rows_of
+from densekit._cli.scoring import score_of
 from densekit._io.report.content import Importance
 from densekit._io.tables.source import counted
 from densekit._typing import Array

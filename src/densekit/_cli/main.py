@@ -1,4 +1,4 @@
-"""The commands and their flags, and the one place where errors become messages."""
+"""The commands and their flags, and the entry point, where errors become messages."""
 
 import os
 import sys

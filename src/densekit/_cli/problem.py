@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from densekit._cli import data as reading
+from densekit._cli.data import holds_classes
 from densekit._cli.flags import Dialect
+from densekit._cli.writing import check_output, say
 from densekit._engines import ranks
 from densekit._engines.ranks import ALONE, Ranks
 from densekit._io.report.content import Curves, Listing
@@ -42,7 +43,7 @@ class Outputs:
 
     def check(self, sources: Sources) -> None:
         for path in filter(None, (self.model, self.report)):
-            reading.check_output(path, sources.data, sources.test, sources.labels)
+            check_output(path, sources.data, sources.test, sources.labels)
         if self.model and self.report and self.model.resolve() == self.report.resolve():
             raise ValueError("The model and the report need a file each.")
 
@@ -122,7 +123,7 @@ class Problem(ABC):
     def tell(self, *facts: str) -> None:
         self.facts += facts
         for fact in facts:
-            reading.say(fact)
+            say(fact)
 
     def summary(self) -> str:
         kind = "regression"
@@ -150,7 +151,7 @@ def classifies(y: Array, task: str) -> bool:
         raise ValueError("--task regression needs numbers, but the targets are text.")
     if task == "classification" and y.dtype.kind == "f" and (y != np.round(y)).any():
         raise ValueError("--task classification needs labels, but the targets have fractions.")
-    return reading.holds_classes(y) if task == "auto" else task == "classification"
+    return holds_classes(y) if task == "auto" else task == "classification"
 
 
 def rows_of(X: Any, chosen: Array | slice) -> Any:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from densekit._cli import data as reading
 from densekit._cli.flags import flag_for
 from densekit._cli.problem import Problem
+from densekit._cli.scoring import figure_text, measure, score_of, score_text
 from densekit._io.tables.source import counted
 from densekit._typing import Array
 
@@ -56,9 +56,9 @@ class Result:
             return cls(problem, seconds, search, problem.rows)
         (X, y), classes = problem.test, problem.classes
         predicted = problem.model.predict(X)
-        (score,) = reading.measure(y, predicted, classes).values()
+        (score,) = measure(y, predicted, classes).values()
         guess, name = problem.trivial_guess(len(y))
-        baseline = reading.score_of(y, guess, classify=classes is not None)
+        baseline = score_of(y, guess, classify=classes is not None)
         return cls(problem, seconds, search, problem.rows, predicted, score, baseline, name)
 
     @property
@@ -66,7 +66,7 @@ class Result:
         return "rmse" if self.problem.classes is None else "accuracy"
 
     def figure(self, score: float) -> str:
-        return reading.figure_text(self.metric, score)
+        return figure_text(self.metric, score)
 
     def as_json(self) -> dict[str, Any]:
         model = self.problem.model
@@ -93,7 +93,7 @@ class Result:
         text = f"Trained for {epochs} in {self.seconds:.2f} s on {model.engine_}"
         if self.score is not None and self.baseline is not None:
             text += (
-                f"; {self.problem.test_name} {reading.score_text({self.metric: self.score})}, "
+                f"; {self.problem.test_name} {score_text({self.metric: self.score})}, "
                 f"against {self.figure(self.baseline)} for {self.baseline_name}"
             )
         if (search := self.search) is None:
@@ -102,6 +102,6 @@ class Result:
         beside = f", against {self.figure(search.defaults.score)} for the defaults"
         return (
             f"Best of {counted(len(search.trials), 'trial')}, in {search.seconds:.2f} s: "
-            f"{best.flags()}\nCross-validated {reading.score_text({self.metric: best.score})}"
+            f"{best.flags()}\nCross-validated {score_text({self.metric: best.score})}"
             f"{beside * bool(best.settings)}\n{text}"
         )

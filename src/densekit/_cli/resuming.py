@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from densekit._cli.data import say
+from densekit._cli.writing import say
 from densekit._training.checkpoints import Checkpoint
 
 

@@ -14,10 +14,10 @@ from sklearn.base import clone
 from sklearn.model_selection import KFold, ParameterSampler, StratifiedKFold
 
 from densekit._cli import training
-from densekit._cli.data import say
 from densekit._cli.flags import by_their_own_names
 from densekit._cli.problem import Outputs, Problem
 from densekit._cli.results import Search, Trial
+from densekit._cli.writing import say
 from densekit._io.tables.source import counted
 from densekit._models.search.searches import GridSearchCV
 from densekit._training import checkpoints
@@ -42,7 +42,7 @@ def on_cluster(address: str | None) -> Iterator[None]:
         from distributed import Client
     except ImportError:
         raise ValueError(
-            '--scheduler needs the "dask" extra (from a checkout: pip install ".[dask]").'
+            '--scheduler needs the "dask" extra (pip install "densekit[dask]").'
         ) from None
     if not address.strip():  # for which Dask would start a cluster of its own
         raise ValueError("--scheduler needs an address, such as tcp://HOST:8786.")

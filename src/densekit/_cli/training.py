@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from densekit._cli import arrays
-from densekit._cli import data as reading
-from densekit._cli.data import say
+from densekit._cli.data import names_a_table
 from densekit._cli.flags import by_their_own_names
 from densekit._cli.launching import own_source
 from densekit._cli.problem import Outputs, Problem, Sources
 from densekit._cli.progress import ProgressBar, showing
 from densekit._cli.results import Result, Search
 from densekit._cli.tables import posing
+from densekit._cli.writing import say
 from densekit._engines import ranks, select
 from densekit._models.mlp.classifier import MLPClassifier
 from densekit._models.persistence import save_with_notes
@@ -50,7 +50,7 @@ def pose(sources: Sources, task: str, arguments: dict[str, Any], outputs: Output
         MLPClassifier(**arguments).set_params(scaling=None)._validate_params()
     select.resolve(arguments["device"], arguments["precision"], np.dtype(np.float32), 0)
     outputs.check(sources)
-    if reading.names_a_table(own_source(sources.data)):
+    if names_a_table(own_source(sources.data)):
         if "{rank}" in sources.data:
             raise ValueError(
                 "{rank} is for arrays. Give all the ranks one table, and each takes a part."

@@ -1,4 +1,4 @@
-"""What the commands write as text."""
+"""What the commands write as text, and where they may."""
 
 import csv
 import re
@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from densekit._io.files import replacing
+from densekit._io.arrays import holds_arrays
+from densekit._io.fasta import holds_sequences
+from densekit._io.files import check_writable, replacing
 from densekit._typing import Array
 
 _ROWS_AT_ONCE = 8192
@@ -43,3 +45,16 @@ def write_csv(file: IO[str], header: list[str] | None, columns: list[Array]) -> 
                     column.astype(str) if column.dtype.kind in "biuf" else map(_as_text, column)
                 )
         writer.writerows(zip(*cells, strict=True))
+
+
+def say(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def check_output(output: Path, *inputs: str | Path | None) -> None:
+    check_writable(output)
+    files = [Path(source) for source in inputs if source and Path(source).is_file()]
+    if output.is_file() and (
+        holds_arrays(output) or holds_sequences(output) or any(map(output.samefile, files))
+    ):
+        raise ValueError(f"The output would overwrite the input file {output}.")

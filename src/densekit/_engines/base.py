@@ -24,6 +24,8 @@ from densekit._typing import Array
 class DeviceError(RuntimeError):
     """The device that was asked for is missing, or has failed."""
 
+    __module__ = "densekit"
+
 
 def too_large(what: str, needed: int, available: int, where: str) -> MemoryError:
     return MemoryError(
@@ -102,12 +104,12 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def advance(self, plan: Plan, seed: int, schedule: Array, model: int = 0) -> None:
+    def advance(self, plan: Plan, seed: int, schedule: Array) -> None:
         """Runs a plan that reads no data: a step for each row of `schedule`, (steps, 2)."""
 
     @abstractmethod
     def gradient(
-        self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
+        self, plan: Plan, data: Dataset, order: Order, settings: Settings
     ) -> tuple[float, Array]:
         """The weighted sum of the rows' losses, and its gradient, (P,). No penalty is included."""
 
@@ -117,7 +119,6 @@ class Engine(ABC):
         plan: Plan,
         data: Dataset,
         order: Order,
-        model: int = 0,
         settings: Settings | None = None,
     ) -> Array:
         """The plan's output for the rows of `order`, (rows, width).
@@ -134,7 +135,6 @@ class Engine(ABC):
         plan: Plan,
         data: Dataset,
         order: Order,
-        model: int = 0,
         settings: Settings | None = None,
     ) -> None:
         """Like `forward`, to an address on the GPU. Only for engines that are `on_gpu`."""
@@ -199,10 +199,10 @@ class HostEngine(Engine):
         return self._state.parameters.copy()
 
     def gradient(
-        self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
+        self, plan: Plan, data: Dataset, order: Order, settings: Settings
     ) -> tuple[float, Array]:
         sums = np.zeros(self.network.size, self.dtype)
-        return self.add_gradient(sums, plan, data, order, settings, model), sums
+        return self.add_gradient(sums, plan, data, order, settings), sums
 
     @abstractmethod
     def add_gradient(
@@ -212,7 +212,6 @@ class HostEngine(Engine):
         data: Dataset,
         order: Order,
         settings: Settings,
-        model: int = 0,
     ) -> float:
         """Like `gradient`, which it adds to `sums`."""
 

@@ -35,12 +35,11 @@ class Ranks:
         self.local_rank, self.local_size = 0, 1
         #: NCCL's communicators, which are slow to make, by the GPUs that they join.
         self.links: dict[Any, Any] = {}
-        self.machine = ""
         if comm is not None:
             from mpi4py import MPI
 
-            self.machine = MPI.Get_processor_name()
-            beside = [name == self.machine for name in self.gathered(self.machine)]
+            machine = MPI.Get_processor_name()
+            beside = [name == machine for name in self.gathered(machine)]
             self.local_rank, self.local_size = sum(beside[: self.rank]), sum(beside)
 
     @property

@@ -21,7 +21,7 @@ PRECISIONS = ("auto", "float64", "float32", "tf32", "bf16")
 GPU_PRECISIONS = ("tf32", "bf16")
 _DLPACK_GPU_KINDS = (2, 13)  # device memory, managed memory
 _DRIVER = "densekit._engines.cuda.driver"
-_NO_EXTRA = 'the "cuda" extra is not installed (from a checkout: pip install ".[cuda]").'
+_NO_EXTRA = 'the "cuda" extra is not installed (pip install "densekit[cuda]").'
 #: `device="auto"` takes a GPU for more arithmetic than this: about what one CPU core does in the
 #: time that CUDA needs to start.
 _WORTH_STARTING = 1e11

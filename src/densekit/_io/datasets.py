@@ -30,6 +30,8 @@ class DataSplit:
     `row_shape` is the shape that a row had in the file, such as (28, 28).
     """
 
+    __module__ = "densekit"
+
     X_train: Array
     y_train: Array | None = None
     X_test: Array | None = None

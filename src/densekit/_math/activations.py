@@ -105,3 +105,5 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu": Gelu(),
     "silu": Silu(),
 }
+#: Other names for some of them.
+ALIASES = {"linear": "identity", "sigmoid": "logistic", "swish": "silu"}

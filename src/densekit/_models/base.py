@@ -1,23 +1,30 @@
 """What every model has: arguments, an engine that it keeps, and a state that can be stored."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from densekit._engines import ranks, select
-from densekit._models.devices import EngineKeeper, portable_choice
+from densekit._engines import ranks
+from densekit._models.devices import EngineKeeper, portable_choice, precision_on
 from densekit._training import checkpoints
+from densekit._training.together import Fit, run_alone
 
 _TRANSIENT = ("_shown", "_engines", "_answers")
 
 
 class Interrupted(UserWarning):
     """Ctrl-C ended a fit, and the model holds the weights that it had reached."""
+
+
+def fixed(value: object) -> Any:
+    """Stands for an argument that shared code reads, in a model that does not offer it."""
+    return property(lambda _: value, doc="Fixed for this model.")
 
 
 class Model(BaseEstimator, ABC):
@@ -80,6 +87,24 @@ class Model(BaseEstimator, ABC):
             self.__dict__.update(before)
             raise
 
+    def _fit_alone(
+        self, task: Fit[tuple[float, list[Warning]]], *, incremental: bool = False, **data: Any
+    ) -> Self:
+        """Runs a task that returns its seconds and its warnings."""
+        self._validate_params()
+        with self._one_fit(incremental=incremental, **data):
+            _, found = run_alone(task, self._keeper.using)
+        for warning in found:  # last, so that one raised as an error leaves a fitted model
+            warnings.warn(warning, stacklevel=4)
+        return self
+
+    @staticmethod
+    def _fit_in_company(task: Fit[tuple[float, list[Warning]]]) -> Fit[float]:
+        seconds, found = yield from task
+        for warning in found:
+            warnings.warn(warning, stacklevel=3)
+        return seconds
+
     @property
     def _keeper(self) -> EngineKeeper:
         state = self.__dict__
@@ -109,7 +134,4 @@ class Model(BaseEstimator, ABC):
         self.device, self.precision = portable_choice(self.device, self.precision)
 
     def _move(self, device: str) -> None:
-        """Sets the device. What only a GPU has does not follow the model to the CPU."""
-        self.device = device
-        if device in ("cpu", "reference") and self.precision in select.GPU_PRECISIONS:
-            self.precision = "auto"
+        self.device, self.precision = device, precision_on(device, self.precision)

@@ -1,13 +1,17 @@
-"""The engine that a model keeps between calls."""
+"""Which engine a model runs on, and the one that it keeps between calls."""
 
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from densekit._engines import select
+import numpy as np
+
+from densekit._engines import ranks, select
 from densekit._engines.base import Engine
 from densekit._engines.forks import freed_in_child
+from densekit._plan.inputs import DeviceArray
 from densekit._plan.network import Architecture
 
 
@@ -59,3 +63,32 @@ def portable_choice(device: str, precision: str) -> tuple[str, str]:
     if (ordinal is None and not needs_gpu) or select.why_no_gpu(ordinal or 0) is None:
         return device, precision
     return device if ordinal is None else "cpu", "auto" if needs_gpu else precision
+
+
+def precision_on(device: str, precision: str) -> str:
+    """What only a GPU has does not follow a model to the CPU."""
+    stays_behind = device in ("cpu", "reference") and precision in select.GPU_PRECISIONS
+    return "auto" if stays_behind else precision
+
+
+def choose_engine(
+    model: Any,
+    X: Any,
+    precision: str,
+    dtype: np.dtype[Any],
+    flops: float,
+    *,
+    predicting: bool = False,
+) -> tuple[str, str]:
+    """The device and precision for a job. An array on a GPU is used where it is.
+
+    Ranks that train together must give the `flops` of them all, so that they choose alike.
+    """
+    device = f"cuda:{X.ordinal}" if isinstance(X, DeviceArray) else model.device
+    job = ranks.current()
+    chosen, precision = select.resolve(device, precision, dtype, flops, predicting=predicting)
+    if job.are_joined and chosen != device and chosen.startswith("cuda"):
+        from densekit._engines.cuda.driver import device_count
+
+        chosen = f"cuda:{job.local_rank % device_count()}"
+    return chosen, precision

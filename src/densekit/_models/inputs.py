@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.validation import _check_sample_weight, check_array, validate_data
 
-from densekit._engines import ranks, select
+from densekit._engines import select
 from densekit._io import spool
 from densekit._plan.inputs import SOURCE_TYPES, DeviceArray
 from densekit._typing import Array
@@ -143,29 +143,6 @@ def check_weights(weights: Any, rows: int) -> Array | None:
     like = np.broadcast_to(0.0, (rows, 1))
     weights = to_host(weights, "sample_weight")
     return _check_sample_weight(weights, like, dtype=np.float64, ensure_non_negative=True)
-
-
-def choose_engine(
-    model: Any,
-    X: Any,
-    precision: str,
-    dtype: np.dtype[Any],
-    flops: float,
-    *,
-    predicting: bool = False,
-) -> tuple[str, str]:
-    """The device and precision for a job. An array on a GPU is used where it is.
-
-    Ranks that train together must give the `flops` of them all, so that they choose alike.
-    """
-    device = f"cuda:{X.ordinal}" if isinstance(X, DeviceArray) else model.device
-    job = ranks.current()
-    chosen, precision = select.resolve(device, precision, dtype, flops, predicting=predicting)
-    if job.are_joined and chosen != device and chosen.startswith("cuda"):
-        from densekit._engines.cuda.driver import device_count
-
-        chosen = f"cuda:{job.local_rank % device_count()}"
-    return chosen, precision
 
 
 def beside(X: Any, training: Any) -> Any:

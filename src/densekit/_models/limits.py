@@ -36,3 +36,22 @@ def hidden_widths(sizes: Any) -> tuple[int, ...]:
     if any(size <= 0 for size in sizes):
         raise ValueError(f"hidden_layer_sizes must be > 0, got {sizes}.")
     return tuple(map(int, sizes))
+
+
+def check_number(value: Any, name: str, *, below: float = float("inf"), zero: bool = True) -> float:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not 0 <= float(value) < below
+        or not (zero or value)
+    ):
+        limit = f" and under {below:g}" if below < float("inf") else ""
+        raise ValueError(
+            f"{name} must be a number {'from' if zero else 'over'} 0{limit}, got {value!r}."
+        )
+    return float(value)
+
+
+def check_precision(precision: Any) -> None:
+    if precision not in PRECISIONS:
+        raise ValueError(f"precision must be one of {PRECISIONS}, not {precision!r}.")

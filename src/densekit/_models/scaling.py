@@ -99,3 +99,13 @@ def _blocks(X: Any, weights: Array) -> Iterator[tuple[Array, Array]]:
             block: Any = X.to_host(first, span.stop) if isinstance(X, DeviceArray) else X[span]
             block = block.toarray() if sparse.issparse(block) else block
             yield block if wanted.all() else block[wanted], weights[span][wanted]
+
+
+def learnt_scaling(model: Any, width: int) -> tuple[Array, Array] | None:
+    """A model's `feature_mean_` and `feature_scale_`, which users may have assigned."""
+    mean, scale = (getattr(model, f"feature_{name}_", None) for name in ("mean", "scale"))
+    if mean is None and scale is None:
+        return None
+    if any(np.asarray(values).shape != (width,) for values in (mean, scale)):
+        raise ValueError(f"feature_mean_ and feature_scale_ must each have {width} values.")
+    return np.asarray(mean), np.asarray(scale)

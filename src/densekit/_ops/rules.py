@@ -7,11 +7,10 @@ import numpy as np
 
 from densekit._engines.cuda.ops.problem import ELEMENTS
 from densekit._engines.select import PRECISIONS
-from densekit._math.activations import ACTIVATIONS
+from densekit._math.activations import ACTIVATIONS, ALIASES
 
 #: What the caller's function calls its two matrices.
 Names = tuple[str, str]
-_ALIASES = {None: "identity", "linear": "identity", "sigmoid": "logistic"}
 
 
 class Described(Protocol):
@@ -36,7 +35,7 @@ def activation_name(activation: str | None) -> str:
     known = [*ACTIVATIONS, "linear", "sigmoid", "softmax"]
     if activation is not None and activation not in known:
         raise ValueError(f"activation must be None or one of {_listed(known)}, not {activation!r}.")
-    return _ALIASES.get(activation, str(activation))
+    return "identity" if activation is None else ALIASES.get(activation, str(activation))
 
 
 def check_types(names: Names, operands: Sequence[Described | None]) -> None:

@@ -1,1 +1,1 @@
-"""The one epoch loop and what steers it: schedules, row order, stopping; and L-BFGS."""
+"""The estimators' epoch loop and what steers it: schedules, row order, stopping; and L-BFGS."""

@@ -1,4 +1,4 @@
-"""The one epoch loop: in each round, every model that has a place runs its next steps."""
+"""The estimators' epoch loop: in each round, every model with a place runs its next steps."""
 
 import threading
 from collections import deque

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from densekit._cli import data as reading
 from densekit._cli.applying import by_position
 from densekit._cli.rbm.rows import Rows, image_shape, is_fasta
-from densekit._cli.writing import text_output, write_csv
+from densekit._cli.writing import check_output, say, text_output, write_csv
 from densekit._io import pictures
 from densekit._io.datasets import matching
 from densekit._io.fasta import Alignment, write_alignment
@@ -90,7 +89,7 @@ def sample(
             else:
                 write_csv(file, notes.get("columns") or [f"x{i}" for i in range(width)], [samples])
     if output is not None:
-        reading.say(f"Wrote {count:,} samples to {output}")
+        say(f"Wrote {count:,} samples to {output}")
 
 
 def _brightness(samples: Array, rbm: RBM) -> Array:
@@ -114,9 +113,7 @@ def _scored_rows(model: RBM, source: str, seed: int) -> tuple[Array, list[str] |
     if coding.units.kind == "bernoulli":
         chances = coding.encode(X)
         if not np.isclose(chances, chances.round()).all():
-            reading.say(
-                "Values between off and on are drawn as one or the other, by their chances."
-            )
+            say("Values between off and on are drawn as one or the other, by their chances.")
             X = coding.decode(1.0 * (np.random.default_rng(seed).random(X.shape) < chances))
     return X, rows.names
 
@@ -136,7 +133,7 @@ def score(
         raise ValueError(f"--method must be one of {', '.join(METHODS)} or pseudo, not {method!r}.")
     model = _load(path, device)
     if output is not None:
-        reading.check_output(output, path)
+        check_output(output, path)
     X, names = _scored_rows(model, source, options["random_state"])
     start = time.perf_counter()
     if method == "pseudo":

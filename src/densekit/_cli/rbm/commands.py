@@ -28,8 +28,8 @@ app = typer.Typer(
 Data = Annotated[
     str,
     typer.Argument(
-        help="An aligned FASTA, IDX, NPY or NPZ file, a folder of IDX files, or digits, mnist or "
-        "fashion-mnist."
+        help="An aligned FASTA, IDX, NPY or NPZ file, a table of numbers, a folder of IDX files, "
+        "or digits, mnist or fashion-mnist."
     ),
 ]
 Shape = Annotated[

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from densekit._cli import data as reading
-from densekit._cli.data import say
+from densekit._cli.data import looks_like_pixels
 from densekit._cli.flags import by_their_own_names
 from densekit._cli.launching import own_rows, own_source
 from densekit._cli.progress import ProgressBar, showing
 from densekit._cli.rbm.rows import Rows, image_shape
+from densekit._cli.writing import check_output, say
 from densekit._engines import ranks, select
 from densekit._io import pictures
 from densekit._math.units import UNITS
@@ -36,7 +36,7 @@ def train(
 ) -> None:
     select.resolve(arguments["device"], arguments["precision"], np.dtype(np.float32), 0)
     for path in filter(None, (output, filters)):
-        reading.check_output(path)
+        check_output(path)
     if output and filters and output.resolve() == filters.resolve():
         raise ValueError("The model and the picture of its filters need a file each.")
     job, rows = ranks.current(), Rows.read(own_source(source))
@@ -79,7 +79,7 @@ def train(
 def _units_for(X: Array) -> str:
     job = ranks.current()
     low, high = min(job.gathered(X.min())), max(job.gathered(X.max()))
-    if (low >= 0 and high <= 1) or reading.looks_like_pixels(X):
+    if (low >= 0 and high <= 1) or looks_like_pixels(X):
         return "bernoulli"
     return "spin" if (low, high) == (-1, 1) and not job.any((np.abs(X) != 1).any()) else "gaussian"
 

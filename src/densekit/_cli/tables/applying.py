@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from densekit._cli.data import say
 from densekit._cli.flags import Dialect
 from densekit._cli.problem import rows_of
 from densekit._cli.tables import targets
 from densekit._cli.tables.layout import Layout
+from densekit._cli.writing import say
 from densekit._models.tabular.columns import Unfamiliar
 from densekit._typing import Array
 

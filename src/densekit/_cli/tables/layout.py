@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from densekit._cli import data as reading
-from densekit._cli.data import say
+from densekit._cli.data import names_a_table, scored_part
 from densekit._cli.flags import Dialect, dialect_text, refuse_dialect
+from densekit._cli.writing import say
 from densekit._io.datasets import load_dataset
 from densekit._io.tables.names import folded
 from densekit._io.tables.reading import Options, Table, find_column, stream
@@ -82,7 +82,7 @@ class Layout:
 
     def _tables(self, source: str, dialect: Dialect, target: str | None) -> Iterator[Table]:
         """A column's kind cannot be given until its name is known, which may take a first look."""
-        if not reading.names_a_table(source):
+        if not names_a_table(source):
             refuse_dialect(dialect, f"{source} holds arrays")
             yield _from_arrays(source)
             return
@@ -154,7 +154,7 @@ class Layout:
 
 def _from_arrays(source: str) -> Table:
     data = load_dataset(source)
-    X, y, _ = reading.scored_part(data, source)
+    X, y, _ = scored_part(data, source)
     frame = pd.DataFrame(X, columns=data.feature_names or list(map(str, range(X.shape[1]))))
     target = "targets" if y is not None and y.ndim == 1 and not data.feature_names else None
     if target:

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from densekit._cli.data import known_labels
 from densekit._cli.flags import Dialect
 from densekit._cli.launching import own_rows
 from densekit._cli.problem import Part, Problem, Sources, rows_of
+from densekit._cli.scoring import known_labels
 from densekit._cli.tables import targets
 from densekit._cli.tables.layout import Layout
 from densekit._io.report.content import Curves, Listing

@@ -84,7 +84,7 @@ class NativeEngine(HostEngine):
             )
         return results
 
-    def advance(self, plan: Plan, seed: int, schedule: Array, model: int = 0) -> None:
+    def advance(self, plan: Plan, seed: int, schedule: Array) -> None:
         table = np.ascontiguousarray(schedule, np.float64)
         task = pack_task(
             NO_DATA,
@@ -92,12 +92,12 @@ class NativeEngine(HostEngine):
             Settings(seed),
             rows=0,
             batch=0,
-            steps_done=int(self._state.steps[model]),
+            steps_done=int(self._state.steps[0]),
             schedule=_address(table),
         )
         machine = self._machine(plan, plan.batch, Form.GENERAL, len(table))
-        self._state.steps[model] += len(table)
-        self._call(machine, plan, task, len(table), model, None)
+        self._state.steps[0] += len(table)
+        self._call(machine, plan, task, len(table), 0, None)
 
     def add_gradient(
         self,
@@ -106,12 +106,11 @@ class NativeEngine(HostEngine):
         data: Dataset,
         order: Order,
         settings: Settings,
-        model: int = 0,
     ) -> float:
         loss = 0.0
         for stretch in _stretches(plan, order, settings, self.steps_per_call(plan)):
             losses = np.empty((len(stretch.rates), 2))
-            self._run(plan, self._held[data], stretch, model, sums, losses=losses)
+            self._run(plan, self._held[data], stretch, 0, sums, losses=losses)
             loss += float(losses[:, 0].sum())
         return loss
 
@@ -130,7 +129,6 @@ class NativeEngine(HostEngine):
         plan: Plan,
         data: Dataset,
         order: Order,
-        model: int = 0,
         settings: Settings | None = None,
     ) -> Array:
         result = self._empty_output(plan, order)
@@ -141,7 +139,7 @@ class NativeEngine(HostEngine):
             skipped = 2 * zeros * self.network.widths[1]
             most = int(most * plan.flops_per_row / max(plan.flops_per_row - skipped, 1))
         for stretch in _stretches(plan, order, settings or _NO_SETTINGS, most):
-            self._run(plan, held, stretch, model, None, output=result)
+            self._run(plan, held, stretch, 0, None, output=result)
         return result
 
     def _run(

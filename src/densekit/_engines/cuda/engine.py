@@ -118,7 +118,7 @@ class CudaEngine(Engine):
             )
         return results
 
-    def advance(self, plan: Plan, seed: int, schedule: Array, model: int = 0) -> None:
+    def advance(self, plan: Plan, seed: int, schedule: Array) -> None:
         program = self._program(plan)
         task = pack_task(
             NO_DATA,
@@ -126,13 +126,13 @@ class CudaEngine(Engine):
             Settings(seed),
             rows=0,
             batch=0,
-            steps_done=int(self.state.steps[model]),
+            steps_done=int(self.state.steps[0]),
             schedule=self._numbers.put(np.asarray(schedule, np.float64)),
             texture=self.texture(plan),
         )
-        self._carried.lend(program, model)
-        self.state.steps[model] += len(schedule)
-        program.run(self.state.memory(model), task, len(schedule))
+        self._carried.lend(program, 0)
+        self.state.steps[0] += len(schedule)
+        program.run(self.state.memory(0), task, len(schedule))
         self.stream.synchronize()
 
     def texture(self, plan: Plan) -> int:
@@ -140,10 +140,10 @@ class CudaEngine(Engine):
         return self.device.sigmoid_texture if looks_up else 0
 
     def gradient(
-        self, plan: Plan, data: Dataset, order: Order, settings: Settings, model: int = 0
+        self, plan: Plan, data: Dataset, order: Order, settings: Settings
     ) -> tuple[float, Array]:
         pointer = self._gradient.reserve(self.state.padded.size * self.dtype.itemsize)
-        loss = self.gradient_into(pointer, plan, data, order, settings, model)
+        loss = self.gradient_into(pointer, plan, data, order, settings)
         return loss, self.state.download(pointer)
 
     def gradient_into(
@@ -153,13 +153,12 @@ class CudaEngine(Engine):
         data: Dataset,
         order: Order,
         settings: Settings,
-        model: int = 0,
     ) -> float:
         """Like `gradient`, which it leaves padded at that address."""
         self.stream.fill(pointer, self.state.padded.size * self.dtype.itemsize)
-        memory = self.state.memory(model)._replace(slots=pointer)
+        memory = self.state.memory(0)._replace(slots=pointer)
         whole = Stretch(settings, order, 0, np.zeros(ceil_div(order.count, plan.batch)))
-        return float(self._descend(plan, data, whole, model, memory, None)[:, 0].sum())
+        return float(self._descend(plan, data, whole, 0, memory, None)[:, 0].sum())
 
     def update(self, program: Program, stretch: Stretch) -> float:
         """Runs a step of a program that only updates, and returns the penalty."""
@@ -223,7 +222,6 @@ class CudaEngine(Engine):
         plan: Plan,
         data: Dataset,
         order: Order,
-        model: int = 0,
         settings: Settings | None = None,
     ) -> Array:
         result, group = self._empty_output(plan, order), plan.output.group
@@ -245,7 +243,7 @@ class CudaEngine(Engine):
                 piece = some, Order(stop - start)
             part = result[start // group : stop // group]
             pointer = self._results.reserve(part.nbytes)
-            self.forward_into(pointer, plan, *piece, model, settings)
+            self.forward_into(pointer, plan, *piece, settings)
             self.stream.download(part, pointer)
         return result
 
@@ -255,7 +253,6 @@ class CudaEngine(Engine):
         plan: Plan,
         data: Dataset,
         order: Order,
-        model: int = 0,
         settings: Settings | None = None,
     ) -> None:
         program = self._program(plan)
@@ -271,7 +268,7 @@ class CudaEngine(Engine):
                 output=output,
                 texture=self.texture(plan),
             )
-            program.run(self.state.memory(model), task, ceil_div(order.count, plan.batch))
+            program.run(self.state.memory(0), task, ceil_div(order.count, plan.batch))
             self.stream.synchronize()
 
     def prediction_batch(self) -> int:

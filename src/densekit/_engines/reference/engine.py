@@ -36,12 +36,12 @@ class ReferenceEngine(HostEngine):
             results.append(losses)
         return results
 
-    def advance(self, plan: op.Plan, seed: int, schedule: Array, model: int = 0) -> None:
-        machine = self._machine(plan, Dataset(None), Settings(seed), model)
+    def advance(self, plan: op.Plan, seed: int, schedule: Array) -> None:
+        machine = self._machine(plan, Dataset(None), Settings(seed), 0)
         for machine.size, machine.decay in schedule.tolist():
             machine.run(np.empty(0, np.int32))
             machine.step += 1
-        self._state.steps[model] = machine.step
+        self._state.steps[0] = machine.step
 
     def add_gradient(
         self,
@@ -50,9 +50,8 @@ class ReferenceEngine(HostEngine):
         data: Dataset,
         order: Order,
         settings: Settings,
-        model: int = 0,
     ) -> float:
-        machine, loss = self._machine(plan, data, settings, model), 0.0
+        machine, loss = self._machine(plan, data, settings, 0), 0.0
         machine.gradient, machine.place = sums, order.place
         for start in range(0, order.count, plan.batch):
             machine.run(order.take(start, start + plan.batch))
@@ -74,10 +73,9 @@ class ReferenceEngine(HostEngine):
         plan: op.Plan,
         data: Dataset,
         order: Order,
-        model: int = 0,
         settings: Settings | None = None,
     ) -> Array:
-        machine = self._machine(plan, data, settings or Settings(), model)
+        machine = self._machine(plan, data, settings or Settings(), 0)
         result, group = self._empty_output(plan, order), plan.output.group
         for start in range(0, order.count, plan.batch):
             machine.run(order.take(start, start + plan.batch))

@@ -15,10 +15,10 @@ from densekit._models import inputs, limits
 from densekit._models.base import Model
 from densekit._models.rbm import arguments, chains
 from densekit._models.rbm.coding import dense
-from densekit._models.rbm.estimator import RBM, Seed
+from densekit._models.rbm.estimator import RBM
 from densekit._models.rbm.fitted import Fitted
 from densekit._plan.inputs import Dataset
-from densekit._typing import Array
+from densekit._typing import Array, Seed
 
 #: The arguments that describe the data, and so apply only to the lowest layer.
 _LOWEST_ONLY = {"visible": "bernoulli", "scaling": None, "n_states": None, "binarize": False}
@@ -77,6 +77,7 @@ class DBN(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
     ----------
     rbms_ : list of RBM
         The layers, from the lowest.
+    n_features_in_ : int
     engine_ : str
         The engine that trained the lowest.
 

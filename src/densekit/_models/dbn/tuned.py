@@ -6,14 +6,16 @@ import numpy as np
 
 from densekit._engines import ranks
 from densekit._models import limits
+from densekit._models.base import fixed
 from densekit._models.dbn.stack import epochs_for, lowest_rate, train_layers
 from densekit._models.mlp.classifier import MLPClassifier
 from densekit._models.mlp.examples import Examples
 from densekit._models.mlp.regressor import MLPRegressor
 from densekit._models.mlp.weights import Weights
 from densekit._models.rbm import arguments
-from densekit._models.rbm.estimator import RBM, Seed
+from densekit._models.rbm.estimator import RBM
 from densekit._models.scaling import Summary
+from densekit._typing import Seed
 
 _CONSTRAINTS: dict[str, list[Any]] = {
     "pretrain_iter": [limits.WHOLE, None],
@@ -45,9 +47,12 @@ _PARAMETERS = """
 class _Pretrained:
     """The MLP's arguments that a DBN does not offer are fixed here."""
 
-    activation, solver = "logistic", "adam"
-    power_t, momentum, nesterovs_momentum, max_fun = 0.5, 0.9, True, 0
-    shuffle, beta_1, beta_2, epsilon = True, 0.9, 0.999, 1e-8
+    activation, solver, shuffle, n_models = map(fixed, ("logistic", "adam", True, 1))
+    power_t, momentum, nesterovs_momentum, max_fun = map(fixed, (0.5, 0.9, True, 0))
+    beta_1, beta_2, epsilon = map(fixed, (0.9, 0.999, 1e-8))
+
+    def _with_spread(self, X: Any, predicted: Any) -> tuple[Any, Any]:
+        raise ValueError("return_std=True needs an ensemble, and a DBN is one network.")
 
     def _pretrain(
         self: Any, weights: Weights, examples: Examples, random: np.random.RandomState

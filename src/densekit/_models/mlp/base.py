@@ -1,7 +1,6 @@
 """What the two estimators share: fitting's entry points, and stored state."""
 
 import textwrap
-import warnings
 from abc import abstractmethod
 from typing import Any, ClassVar, Self
 
@@ -16,7 +15,7 @@ from densekit._models.mlp.predicting import Predicting
 from densekit._models.mlp.weights import Weights
 from densekit._training.loop import Observer
 from densekit._training.parallel import in_turn
-from densekit._training.together import Fit, run_alone
+from densekit._training.together import Fit
 from densekit._typing import Array
 
 _DATA = ("X", "y", "sample_weight", "X_val", "y_val", "sample_weight_val")
@@ -29,8 +28,6 @@ def is_stochastic(model: "BaseMLP") -> bool:
 
 
 class BaseMLP(Predicting):
-    n_models = 1
-
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = arguments.CONSTRAINTS
     _stored: ClassVar[dict[str, str]] = {
         **{
@@ -124,14 +121,9 @@ class BaseMLP(Predicting):
         incremental: bool = False,
         observer: Observer | None = None,
     ) -> Self:
-        self._validate_params()
         data = dict(zip(_DATA, (*training, *validation), strict=True))
-        with self._one_fit(incremental=incremental, **data):
-            task = self._task(training, validation, Company(), incremental, observer)
-            _, found = run_alone(in_turn(task), self._keeper.using)
-        for warning in found:  # last, so that one raised as an error leaves a fitted model
-            warnings.warn(warning, stacklevel=3)
-        return self
+        task = self._task(training, validation, Company(), incremental, observer)
+        return self._fit_alone(in_turn(task), incremental=incremental, **data)
 
     def _fitting(
         self,
@@ -146,10 +138,7 @@ class BaseMLP(Predicting):
     ) -> Fit[float]:
         """`fit`, as one of many, with arguments that have been validated. Returns its seconds."""
         training, validation = (X, y, sample_weight), (X_val, y_val, sample_weight_val)
-        seconds, found = yield from self._task(training, validation, company, False, None)
-        for warning in found:
-            warnings.warn(warning, stacklevel=2)
-        return seconds
+        return self._fit_in_company(self._task(training, validation, company, False, None))
 
     def _task(
         self,

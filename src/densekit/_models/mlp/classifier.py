@@ -18,7 +18,7 @@ from densekit._models.limits import FRACTION
 from densekit._models.mlp import arguments
 from densekit._models.mlp.base import BaseMLP, is_stochastic
 from densekit._models.mlp.examples import class_indices
-from densekit._typing import Array
+from densekit._typing import Array, Seed
 
 
 class MLPClassifier(ClassifierMixin, BaseMLP):
@@ -72,7 +72,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):
         power_t: float = 0.5,
         max_iter: int = 200,
         shuffle: bool = True,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: Seed = None,
         tol: float = 1e-4,
         verbose: bool | int = False,
         warm_start: bool = False,

@@ -13,9 +13,9 @@ from densekit._engines import ranks, select
 from densekit._engines.base import Engine
 from densekit._engines.streaming import host_budget
 from densekit._math.optimizers import OPTIMIZERS, Moments
-from densekit._models import inputs
 from densekit._models.base import Interrupted
 from densekit._models.company import Company, held_by
+from densekit._models.devices import choose_engine
 from densekit._models.limits import hidden_widths
 from densekit._models.mlp import reports
 from densekit._models.mlp.examples import Examples
@@ -107,7 +107,7 @@ class Fitting:
         # Rounding errors would derail L-BFGS's line search.
         exact = model.precision == "auto" and self.optimizer is None
         precision = "float64" if exact else model.precision
-        self.device, self.precision = inputs.choose_engine(model, X, precision, dtype, flops)
+        self.device, self.precision = choose_engine(model, X, precision, dtype, flops)
         if size > _MANY_PARAMETERS:
             with select.open_engine(self.network, self.device, self.precision) as engine:
                 engine.require_room(OPTIMIZERS[self.optimizer].slots if self.optimizer else 1)

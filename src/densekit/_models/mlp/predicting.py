@@ -9,8 +9,10 @@ import numpy as np
 from densekit._math.losses import LOSSES
 from densekit._models import inputs
 from densekit._models.base import Model
+from densekit._models.devices import choose_engine
 from densekit._models.mlp import ensemble
 from densekit._models.mlp.weights import Weights, mlp_network
+from densekit._models.scaling import learnt_scaling
 from densekit._plan.backprop import prediction_plan
 from densekit._plan.inputs import Dataset, DeviceArray, Order, State
 from densekit._plan.network import Network
@@ -56,12 +58,9 @@ class Predicting(Model):
         """Rows with the model's scaling. Engines trust the shapes that are checked here."""
         if X.shape[1] != width:
             raise ValueError(f"X has {X.shape[1]} features, but coefs_[0] has {width} rows.")
-        mean, scale = (getattr(self, f"feature_{name}_", None) for name in ("mean", "scale"))
-        if mean is None and scale is None:
+        if (learnt := learnt_scaling(self, width)) is None:
             return Dataset(X, y, weights)
-        if any(np.asarray(values).shape != (width,) for values in (mean, scale)):
-            raise ValueError(f"feature_mean_ and feature_scale_ must each have {width} values.")
-        return Dataset(X, y, weights, np.asarray(mean), 1 / np.asarray(scale))
+        return Dataset(X, y, weights, learnt[0], 1 / learnt[1])
 
     def _run(
         self, X: Any, layer: int | None = None, finish: Finish | None = None, *, flat: bool = False
@@ -107,7 +106,7 @@ class Predicting(Model):
         network, data = self._network(weights.widths), self._dataset(X, weights.widths[0])
         dtype = np.promote_types(weights.flat.dtype, X.dtype)
         flops = 2.0 * len(data) * network.size * len(runner._members)
-        choice = inputs.choose_engine(runner, X, runner.precision, dtype, flops, predicting=True)
+        choice = choose_engine(runner, X, runner.precision, dtype, flops, predicting=True)
         with runner._keeper.using(network, *choice) as engine:
             engine.write(State.fresh(weights.flat[None]))
             plan = prediction_plan(network, engine.prediction_batch(), layer)

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_array
 
 from densekit._models.mlp import arguments
 from densekit._models.mlp.base import BaseMLP, is_stochastic
-from densekit._typing import Array
+from densekit._typing import Array, Seed
 
 
 class MLPRegressor(RegressorMixin, BaseMLP):
@@ -59,7 +59,7 @@ class MLPRegressor(RegressorMixin, BaseMLP):
         power_t: float = 0.5,
         max_iter: int = 200,
         shuffle: bool = True,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: Seed = None,
         tol: float = 1e-4,
         verbose: bool | int = False,
         warm_start: bool = False,

@@ -1,6 +1,5 @@
 """What `RBM` and `BernoulliRBM` share: the fitted attributes, training's entry point, features."""
 
-import warnings
 from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, ClassVar, Self
@@ -22,7 +21,7 @@ from densekit._plan import gibbs
 from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.inputs import Dataset
 from densekit._training.loop import Ending, Observer
-from densekit._training.together import Fit, run_alone
+from densekit._training.together import Fit
 from densekit._typing import Array
 
 #: The figure shown after each epoch, and the check of the features, use this many training rows.
@@ -34,10 +33,8 @@ _VECTORS = (
 )
 
 
-class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Model):
-    visible = hidden = "bernoulli"
-    rng, sigmoid = "philox", "exp"
-    warm_start = False
+class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Model):
+    sigmoid: str
 
     _stored: ClassVar[dict[str, str]] = {
         name.strip("_"): name
@@ -128,6 +125,9 @@ class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Mode
 
     # Training.
 
+    def _arguments(self) -> Arguments:
+        return Arguments.of(self)
+
     def _progress(self, fitted: Fitted) -> Progress:
         machine, carried = fitted.machine, dict(getattr(self, "_streams", {}))
         if getattr(self, "h_samples_", None) is not None:
@@ -154,24 +154,12 @@ class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Mode
         observer: Observer | None = None,
     ) -> Self:
         """With `one_step`, all of X is one batch. If `whole`, Ctrl-C is raised, not answered."""
-        self._validate_params()
-        with self._one_fit(incremental=incremental, X=X, sample_weight=sample_weight):
-            task = self._task(X, sample_weight, Company(), incremental, one_step, observer)
-            outcome, found = run_alone(task, self._keeper.using)
-            if outcome["ending"] is Ending.INTERRUPTED:
-                if whole:
-                    raise KeyboardInterrupt
-                found.append(Interrupted("Training interrupted by user."))
-        for warning in found:  # last, so that one raised as an error leaves a fitted model
-            warnings.warn(warning, stacklevel=3)
-        return self
+        task = self._task(X, sample_weight, Company(), incremental, one_step, observer, whole)
+        return self._fit_alone(task, incremental=incremental, X=X, sample_weight=sample_weight)
 
     def _fitting(self, X: Any, y: Any, company: Company, sample_weight: Any = None) -> Fit[float]:
         """`fit`, as one of many, with arguments that have been validated. Returns its seconds."""
-        outcome, found = yield from self._task(X, sample_weight, company)
-        for warning in found:
-            warnings.warn(warning, stacklevel=2)
-        return float(outcome["seconds"])
+        return self._fit_in_company(self._task(X, sample_weight, company))
 
     def _task(
         self,
@@ -181,7 +169,8 @@ class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Mode
         incremental: bool = False,
         one_step: bool = False,
         observer: Observer | None = None,
-    ) -> Fit[tuple[dict[str, Any], list[Warning]]]:
+        whole: bool = False,
+    ) -> Fit[tuple[float, list[Warning]]]:
         first = not self.__sklearn_is_fitted__() or not (incremental or self.warm_start)
         if first:
             self._forget()
@@ -200,7 +189,7 @@ class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Mode
         rows = ranks.current().summed(len(data))
         batch = 1 << (rows - 1).bit_length() if one_step else self.batch_size
         learning = Learning(
-            arguments=self,
+            arguments=self._arguments(),
             fitted=fitted,
             data=data,
             progress=self._progress(fitted),
@@ -219,7 +208,11 @@ class BaseRBM(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Arguments, Mode
         if not incremental:
             self.close()
             found += cautions.about_features(fitted.on_host(fitted.parameters), watched)
-        return outcome, found
+        if outcome["ending"] is Ending.INTERRUPTED:
+            if whole:
+                raise KeyboardInterrupt
+            found.append(Interrupted("Training interrupted by user."))
+        return float(outcome["seconds"]), found
 
     def _resume(self, X: Any, weights: Array | None) -> tuple[Dataset, Summary]:
         if self.n_components != len(self.components_):

@@ -8,17 +8,19 @@ from sklearn.utils import check_random_state
 
 from densekit._engines import ranks
 from densekit._models import inputs, limits
+from densekit._models.base import fixed
 from densekit._models.rbm import chains
 from densekit._models.rbm.base import BaseRBM
 from densekit._models.rbm.coding import Coding, dense
 from densekit._models.rbm.fitted import Fitted
+from densekit._models.rbm.learning import Arguments
 from densekit._models.rbm.pseudo import pseudo_likelihood
 from densekit._models.scaling import Summary
 from densekit._plan.boltzmann import Units
 from densekit._plan.inputs import Dataset
 from densekit._training.loop import Observer
 from densekit._training.orders import draw_key
-from densekit._typing import Array
+from densekit._typing import Array, Seed
 
 
 class _Printer(Observer):
@@ -65,6 +67,9 @@ class BernoulliRBM(BaseRBM):
     intercept_hidden_, intercept_visible_ : ndarray of shape (n_components,) and (n_features,)
     h_samples_ : ndarray of shape (batch_size, n_components)
         The hidden states of the chains.
+    n_iter_, n_features_in_ : int
+    random_state_ : RandomState
+        What `gibbs` draws from.
     engine_ : str
         The engine that trained it.
 
@@ -85,7 +90,8 @@ class BernoulliRBM(BaseRBM):
         "n_iter": [limits.WHOLE],
     }
     _stored: ClassVar[dict[str, str]] = {**BaseRBM._stored, "random_state": "random_state_"}
-    shuffle = False
+    visible = hidden = fixed("bernoulli")
+    rng, sigmoid, warm_start = fixed("philox"), fixed("exp"), fixed(False)
 
     def __init__(
         self,
@@ -95,16 +101,12 @@ class BernoulliRBM(BaseRBM):
         batch_size: int = 10,
         n_iter: int = 10,
         verbose: bool | int = 0,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: Seed = None,
         device: str = "auto",
         precision: str = "auto",
         max_data_memory: float | None = None,
     ) -> None:
         self._keep_arguments(locals())
-
-    @property
-    def n_chains(self) -> int:  # type: ignore[override]
-        return self.batch_size
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Train on rows of values from 0 to 1. If that fails, the model stays as it was."""
@@ -132,6 +134,9 @@ class BernoulliRBM(BaseRBM):
     def score(self, X: Any, y: Any = None) -> float:
         """The mean of `score_samples`. Higher is better."""
         return float(pseudo_likelihood(*self._given(X), 1).mean())
+
+    def _arguments(self) -> Arguments:
+        return Arguments.of(self, n_chains=self.batch_size, shuffle=False)
 
     def _coding(self, columns: int) -> Coding:
         return Coding(Units("bernoulli", columns))

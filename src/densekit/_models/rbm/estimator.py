@@ -18,14 +18,13 @@ from densekit._models.rbm.fitted import Fitted
 from densekit._models.rbm.partition import LogPartition
 from densekit._models.rbm.pseudo import pseudo_likelihood
 from densekit._models.rbm.start import initial_parameters
-from densekit._models.scaling import Summary
+from densekit._models.scaling import Summary, learnt_scaling
 from densekit._plan.boltzmann import Boltzmann, Units
 from densekit._plan.inputs import Dataset
 from densekit._training.loop import Observer
 from densekit._training.orders import draw_key
-from densekit._typing import Array
+from densekit._typing import Array, Seed
 
-Seed = int | np.random.RandomState | None
 #: `score_samples` takes this many visible units for all of them.
 _SCORED_UNITS = 16
 
@@ -114,6 +113,7 @@ class RBM(BaseRBM):
         The states of a softmax unit, or 1.
     n_iter_ : int
         The epochs trained so far.
+    n_features_in_ : int
     engine_ : str
         The engine that trained it.
 
@@ -364,12 +364,8 @@ class RBM(BaseRBM):
         if not 1 <= levels <= MOST_STATES or columns % levels:
             raise ValueError(f"components_ has {columns} columns, for units of {levels} states.")
         units = Units(self.visible, columns // levels, levels)
-        mean, scale = (getattr(self, f"feature_{name}_", None) for name in ("mean", "scale"))
-        if mean is None and scale is None:
-            return Coding(units)
-        if any(np.shape(values) != (columns,) for values in (mean, scale)):  # type: ignore[arg-type]
-            raise ValueError(f"feature_mean_ and feature_scale_ must each have {columns} values.")
-        return Coding(units, np.asarray(mean, np.float64), np.asarray(scale, np.float64))
+        learnt = learnt_scaling(self, columns) or ()
+        return Coding(units, *(np.asarray(values, np.float64) for values in learnt))
 
     def _validate_kinds(self) -> None:
         kinds = [self.visible, self.hidden]

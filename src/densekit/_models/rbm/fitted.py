@@ -9,8 +9,7 @@ import numpy as np
 
 from densekit._engines import select
 from densekit._engines.base import DeviceError, Engine
-from densekit._models import inputs
-from densekit._models.devices import EngineKeeper
+from densekit._models.devices import EngineKeeper, choose_engine
 from densekit._models.rbm.coding import Coding, row_block
 from densekit._plan import gibbs
 from densekit._plan.boltzmann import Boltzmann, Side
@@ -77,9 +76,7 @@ class Fitted:
             self._require_gpu()
             flops = np.inf
         dtype = self.parameters.dtype
-        device, precision = inputs.choose_engine(
-            self, X, self.precision, dtype, flops, predicting=brief
-        )
+        device, precision = choose_engine(self, X, self.precision, dtype, flops, predicting=brief)
         bounded = self.machine.visible_units.formulas.states
         if faithful and (precision == "bf16" or (precision == "tf32" and not bounded)):
             precision = "float32"

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import count
 from typing import Any
 
@@ -27,25 +27,30 @@ from densekit._typing import Array
 _RUNAWAY = 1e4
 
 
+@dataclass(frozen=True)
 class Arguments:
     """What learning reads of a model. A model that does not offer an argument has this value."""
 
-    batch_size: int
     learning_rate: float
     max_data_memory: float | None
-    method = "pcd"
-    k = 1
-    centered = False
-    schedule = "constant"
-    momentum = 0.0
-    l1 = 0.0
-    l2 = 0.0
+    method: str = "pcd"
+    k: int = 1
+    centered: bool = False
+    schedule: str = "constant"
+    momentum: float = 0.0
+    l1: float = 0.0
+    l2: float = 0.0
     sparsity_target: float | None = None
-    sparsity_cost = 0.0
+    sparsity_cost: float = 0.0
     n_chains: int | None = None
-    n_temperatures = 1
-    binarize = False
-    shuffle = True
+    n_temperatures: int = 1
+    binarize: bool = False
+    shuffle: bool = True
+
+    @classmethod
+    def of(cls, model: Any, **fixed: Any) -> "Arguments":
+        offered = model._parameter_constraints.keys() & {each.name for each in fields(cls)}
+        return cls(**{name: getattr(model, name) for name in offered}, **fixed)
 
 
 @dataclass

@@ -15,7 +15,6 @@ from densekit._models import limits
 from densekit._models.base import Interrupted, Model
 from densekit._models.rbm import arguments
 from densekit._models.rbm.coding import Coding
-from densekit._models.rbm.estimator import Seed
 from densekit._models.rbm.fitted import Fitted
 from densekit._models.rbm.learning import Arguments, Learning, Progress
 from densekit._models.recommender.ratings import Ratings, column_names, places, read_pairs
@@ -24,7 +23,7 @@ from densekit._plan.inputs import Dataset
 from densekit._training.loop import Ending, Observer
 from densekit._training.orders import draw_key
 from densekit._training.together import run_alone
-from densekit._typing import Array
+from densekit._typing import Array, Seed
 
 #: A unit's first biases are its own counts, plus this many ratings like everyone's.
 _PRIOR_RATINGS = 2.0
@@ -37,7 +36,7 @@ class _Printer(Observer):
         print(f"Epoch {number}, RMSE on some training ratings = {loss:.4f}")
 
 
-class RBMRecommender(RegressorMixin, Arguments, Model):
+class RBMRecommender(RegressorMixin, Model):
     """Predicts ratings with an RBM (Salakhutdinov, Mnih and Hinton 2007).
 
     Each item is a training case, and each user a softmax unit with a state for each rating. Ratings
@@ -62,6 +61,7 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
     intercept_visible_, intercept_hidden_ : ndarray
     features_ : ndarray of shape (cases, n_components)
         The hidden means of each case.
+    n_iter_ : int
     engine_ : str
         The engine that trained it.
 
@@ -87,7 +87,6 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
             *("_rated_starts", "_rated_items", "_columns"),
         )
     }
-    method = "cd"
 
     def __init__(
         self,
@@ -157,7 +156,7 @@ class RBMRecommender(RegressorMixin, Arguments, Model):
             return float(np.sqrt(np.mean(errors**2)))
 
         learning = Learning(
-            arguments=self,
+            arguments=Arguments.of(self, method="cd"),
             fitted=self._start(visible, columns, random),
             data=data,
             progress=Progress(draw_key(random)),

@@ -12,7 +12,7 @@ class GridSearchCV(BatchedSearch, model_selection.GridSearchCV):
     """Cross-validate every combination of some parameters, training the models together.
 
     It takes the place of scikit-learn's class of this name, and gives the same results. densekit's
-    MLPs and RBMs are batched, alone or as a pipeline's last step. scikit-learn fits all others.
+    MLPs, RBMs and tabular models are batched, even in a pipeline. scikit-learn fits all others.
 
     Parameters
     ----------
@@ -67,7 +67,7 @@ class RandomizedSearchCV(BatchedSearch, model_selection.RandomizedSearchCV):
     """Cross-validate random draws of some parameters, training the models together.
 
     It takes the place of scikit-learn's class of this name, and gives the same results. densekit's
-    MLPs and RBMs are batched, alone or as a pipeline's last step. scikit-learn fits all others.
+    MLPs, RBMs and tabular models are batched, even in a pipeline. scikit-learn fits all others.
 
     Parameters
     ----------

@@ -51,8 +51,7 @@ def cross_validate(
     """Fit and score an estimator on each fold, training the folds together.
 
     It takes the place of scikit-learn's function of this name, and gives the same results.
-    densekit's MLPs and RBMs are batched, alone or as a pipeline's last step. scikit-learn fits all
-    others.
+    MLPs, RBMs and tabular models are batched, even in a pipeline. scikit-learn fits all others.
 
     Parameters
     ----------

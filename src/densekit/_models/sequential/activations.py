@@ -3,11 +3,10 @@
 from functools import lru_cache
 from typing import Any
 
-from densekit._math.activations import ACTIVATIONS
+from densekit._math.activations import ACTIVATIONS, ALIASES
 from densekit._math.formulas import Builder, Formula
 from densekit._math.parsing import parse
 
-_RENAMED = {"linear": "identity", "sigmoid": "logistic", "swish": "silu"}
 _FORMULAS = {
     "elu": "x if x > 0 else exp(x) - 1",
     "selu": "1.0507009873554805 * (x if x > 0 else 1.6732632423543772 * (exp(x) - 1))",
@@ -34,7 +33,7 @@ def checked(given: Any) -> str:
 
 def node(text: str, builder: Builder) -> int:
     """An activation of the builder's first variable."""
-    name = _RENAMED.get(text, text)
+    name = ALIASES.get(text, text)
     formula = f"{name}(x)" if name in ACTIVATIONS else _FORMULAS.get(name, name)
     return parse(formula, builder, {"x": builder.first})
 
@@ -42,11 +41,11 @@ def node(text: str, builder: Builder) -> int:
 @lru_cache(maxsize=256)
 def lowered(text: str) -> str | Formula:
     """What a `Stage` takes, or "softmax"."""
-    name = _RENAMED.get(text, text)
+    name = ALIASES.get(text, text)
     if name in (*ACTIVATIONS, "softmax"):
         return name
     if name.isidentifier() and name not in (*_FORMULAS, "x"):
-        names = ", ".join(sorted({*ACTIVATIONS, *_RENAMED, *_FORMULAS, "softmax"}))
+        names = ", ".join(sorted({*ACTIVATIONS, *ALIASES, *_FORMULAS, "softmax"}))
         raise ValueError(
             f"There is no activation {text!r}. Give a formula in x, or one of: {names}."
         )

@@ -52,6 +52,8 @@ class Layer:
     def __init__(
         self, *, name: str | None = None, trainable: bool = True, input_shape: Any = None
     ) -> None:
+        if type(self) is Layer:
+            raise TypeError("Layer is only the base of the layers. Use one of them, such as Dense.")
         self._named = name is not None
         kind = type(self).__name__.replace("1D", "1d")
         self.name = str(name or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", kind).lower())
@@ -80,6 +82,9 @@ class Layer:
         """The layer that a wrapper holds."""
         return self
 
+    def _initializer(self, weight: str) -> Any:
+        return getattr(self, f"{weight}_initializer")
+
     def _penalty(self, weight: str) -> Penalty:
         found = regularizer(getattr(self, f"{weight}_regularizer", None))
         return found._penalty if found and weight in self._arrays else NO_PENALTY
@@ -101,7 +106,7 @@ class Layer:
         if core._built_for is None:
             assert random is not None
             values = [
-                initializers.initial(getattr(core, f"{name}_initializer"), size, random)
+                initializers.initial(core._initializer(name), size, random)
                 for name, size in shapes.items()
             ]
             core._assign(self._checked(values, shapes))

@@ -3,10 +3,10 @@
 import math
 from typing import Any, Self
 
-from densekit._models.limits import check_count
+from densekit._models.limits import check_count, check_number
 from densekit._models.sequential import activations, initializers
 from densekit._models.sequential.layer import Layer, Shape, checked_shape, shown
-from densekit._models.sequential.parts import check_number, regularizer
+from densekit._models.sequential.parts import regularizer
 from densekit._plan.network import Stage
 
 #: An engine holds an entry's number in a float32.
@@ -30,10 +30,13 @@ def _require_steps(layer: Layer, shape: Shape, *, exactly: bool) -> None:
 
 
 class Input(Layer):
-    """The shape of a sample. Its first axis may be None, for sequences of any length."""
+    """The shape of a sample. Its first axis may be None, for sequences of any length.
+
+    Keras's `dtype` is ignored, since any type of number is read as it comes.
+    """
 
     def __init__(self, shape: Any, **options: Any) -> None:
-        options.pop("dtype", None)  # any type of number is read as it comes
+        options.pop("dtype", None)
         super().__init__(input_shape=shape, **options)
         self.shape = checked_shape(shape)
 
@@ -43,6 +46,7 @@ class Dense(Layer):
 
     `activation` is a name, or a formula in x such as "x * tanh(softplus(x))". An initialiser is one
     of Keras's names, a number, or a function of the shape. A regulariser is `L1`, `L2` or `L1L2`.
+    `input_dim=n` stands for `input_shape=(n,)`.
     """
 
     _weight_names = ("kernel", "bias")
@@ -103,8 +107,9 @@ class Dropout(Layer):
 
 
 class _Normalization(Layer):
-    gamma_initializer = moving_variance_initializer = "ones"
-    beta_initializer = moving_mean_initializer = "zeros"
+    def _initializer(self, weight: str) -> Any:
+        running = {"moving_mean": "zeros", "moving_variance": "ones"}
+        return running.get(weight) or super()._initializer(weight)
 
     def _keep(self, axis: int, epsilon: float, center: bool, scale: bool, *penalties: Any) -> None:
         self.axis, self.center, self.scale = axis, bool(center), bool(scale)
@@ -197,7 +202,7 @@ class LayerNormalization(_Normalization):
 class Embedding(Layer):
     """Looks each whole number up in a table of `input_dim` rows. It must be the first layer.
 
-    With `mask_zero`, a 0 marks a padded step.
+    With `mask_zero`, a 0 marks a padded step. `input_length=n` stands for `input_shape=(n,)`.
     """
 
     _weight_names = ("embeddings",)

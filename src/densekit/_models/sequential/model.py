@@ -12,9 +12,8 @@ from sklearn.utils import check_random_state
 
 from densekit._engines import ranks, select
 from densekit._engines.base import Engine
-from densekit._models import inputs
-from densekit._models.devices import EngineKeeper
-from densekit._models.limits import check_count
+from densekit._models.devices import EngineKeeper, choose_engine, precision_on
+from densekit._models.limits import check_count, check_number, check_precision
 from densekit._models.sequential import feeding, objectives, parts, resuming, running
 from densekit._models.sequential.callbacks import Callback, History, Logs, Printer, logged
 from densekit._models.sequential.samples import Samples, as_array, on_host
@@ -24,7 +23,7 @@ from densekit._plan.backprop import prediction_plan
 from densekit._plan.inputs import State
 from densekit._training import checkpoints
 from densekit._training.orders import draw_key
-from densekit._typing import Array
+from densekit._typing import Array, Seed
 
 
 @dataclass
@@ -80,7 +79,7 @@ class Sequential(Structure):
         *,
         device: str = "auto",
         precision: str = "auto",
-        random_state: int | np.random.RandomState | None = None,
+        random_state: Seed = None,
         max_data_memory: float | None = None,
     ) -> None:
         self.max_data_memory = max_data_memory
@@ -94,11 +93,8 @@ class Sequential(Structure):
     def _check_choice(self) -> None:
         select.gpu_ordinal(self.device)
         if self.max_data_memory is not None:
-            parts.check_number(self.max_data_memory, "max_data_memory", zero=False)
-        if self.precision not in select.PRECISIONS:
-            raise ValueError(
-                f"precision must be one of {select.PRECISIONS}, not {self.precision!r}."
-            )
+            check_number(self.max_data_memory, "max_data_memory", zero=False)
+        check_precision(self.precision)
 
     @property
     def _dtype(self) -> np.dtype[Any]:
@@ -166,7 +162,7 @@ class Sequential(Structure):
         """For that many passes forward through the samples; with a `keeper`, to train."""
         stack = samples.lowered.stack()
         flops = passes * len(samples.data) * prediction_plan(stack, stack.steps).flops_per_row
-        choice = inputs.choose_engine(
+        choice = choose_engine(
             self, samples.data.X, self.precision, self._dtype, flops, predicting=keeper is None
         )
         with (keeper or self._keeper).using(stack, *choice) as engine:
@@ -208,6 +204,12 @@ class Sequential(Structure):
         y : array
             A target for each sample or, if the output has steps, for each step.
         batch_size : int, default=32
+        shuffle : bool, default=True
+            Whether arrays' samples are shuffled for each epoch.
+        initial_epoch, epochs : int, default=0 and 1
+            The epochs are numbered from the first up to, but not including, the second.
+        steps_per_epoch, validation_steps : int, optional
+            The batches in an epoch and in a validation. By default, all.
         validation_split : float, default=0.0
             The share of the samples, from the end, that is measured and not trained on.
         validation_data : one such batch, or an iterable of them, which is read once and kept
@@ -218,7 +220,7 @@ class Sequential(Structure):
         given, validation = (x, y, sample_weight, mask), list[Samples]()
         steps, share = (
             _count(steps_per_epoch, "steps_per_epoch"),
-            parts.check_number(validation_split, "validation_split", below=1),
+            check_number(validation_split, "validation_split", below=1),
         )
         numbers = range(
             check_count(initial_epoch, "initial_epoch", 0), check_count(epochs, "epochs", 0)
@@ -374,9 +376,7 @@ class Sequential(Structure):
         save(self, filepath)
 
     def _move(self, device: str) -> None:
-        self.device = device
-        if device in ("cpu", "reference") and self.precision in select.GPU_PRECISIONS:
-            self.precision = "auto"
+        self.device, self.precision = device, precision_on(device, self.precision)
 
     def __getstate__(self) -> dict[str, Any]:
         from densekit._models.sequential import storing  # which imports this class

@@ -81,7 +81,7 @@ class Objective:
 
     @classmethod
     def _crossentropy(cls, loss: parts.Crossentropy, ending: str, width: int) -> "Objective":
-        output, name = activations.lowered(ending), loss.aliases[0]
+        output, name = activations.lowered(ending), loss._aliases[0]
         rest = loss.label_smoothing, loss.from_logits
         if loss.from_logits and output in ("softmax", "logistic"):
             raise ValueError(f"{name} has from_logits=True, but the model ends in a {ending}.")

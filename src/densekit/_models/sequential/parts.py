@@ -1,28 +1,15 @@
 """The small values that configure a model: regularisers, optimizers and losses."""
 
+from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, asdict, dataclass, fields
-from numbers import Real
 from typing import Any, ClassVar, TypeVar
 
 from densekit._math.optimizers import Moments
+from densekit._models.limits import check_number
 from densekit._plan.network import Penalty
 
 _FRACTIONS = ("momentum", "rho", "beta_1", "beta_2", "label_smoothing")
 P = TypeVar("P", bound="Part")
-
-
-def check_number(value: Any, name: str, *, below: float = float("inf"), zero: bool = True) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not 0 <= float(value) < below
-        or not (zero or value)
-    ):
-        limit = f" and under {below:g}" if below < float("inf") else ""
-        raise ValueError(
-            f"{name} must be a number {'from' if zero else 'over'} 0{limit}, got {value!r}."
-        )
-    return float(value)
 
 
 @dataclass
@@ -30,7 +17,7 @@ class Part:
     """Plain numbers and flags, which a model file can hold."""
 
     #: The short names that stand for it, with its defaults.
-    aliases: ClassVar[tuple[str, ...]] = ()
+    _aliases: ClassVar[tuple[str, ...]] = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         kinds = {field.name: field.type for field in fields(self)}
@@ -53,11 +40,11 @@ def find(given: Any, kinds: tuple[type[P], ...], what: str) -> P:
     if isinstance(given, kinds):
         return given
     for kind in kinds:
-        if isinstance(given, str) and given.lower() in kind.aliases:
+        if isinstance(given, str) and given.lower() in kind._aliases:
             return kind()
         if isinstance(given, dict) and given.get("class_name") == kind.__name__:
             return kind(**given["config"])
-    names = ", ".join(kind.aliases[0] for kind in kinds)
+    names = ", ".join(kind._aliases[0] for kind in kinds)
     raise ValueError(f"{given!r} is not {what} that densekit has. Use one of: {names}.")
 
 
@@ -72,7 +59,7 @@ class Regularizer(Part):
 class L1(Regularizer):
     """Adds `l1` times the sum of absolute values to the loss."""
 
-    aliases = ("l1",)
+    _aliases = ("l1",)
     l1: float = 0.01
 
 
@@ -80,7 +67,7 @@ class L1(Regularizer):
 class L2(Regularizer):
     """Adds `l2` times the sum of squares to the loss."""
 
-    aliases = ("l2",)
+    _aliases = ("l2",)
     l2: float = 0.01
 
 
@@ -88,34 +75,34 @@ class L2(Regularizer):
 class L1L2(Regularizer):
     """Both `L1` and `L2`."""
 
-    aliases = ("l1_l2",)
+    _aliases = ("l1_l2",)
     l1: float = 0.0
     l2: float = 0.0
 
 
 def regularizer(given: Any) -> Regularizer | None:
-    if isinstance(given, str) and given.lower() in L1L2.aliases:
+    if isinstance(given, str) and given.lower() in L1L2._aliases:
         return L1L2(0.01, 0.01)
     return None if given is None else find(given, (L1, L2, L1L2), "a regulariser")
 
 
 @dataclass
-class Optimizer(Part):
+class Optimizer(Part, ABC):
     """`weight_decay` is decoupled, and applies to every trainable weight."""
 
     learning_rate: float = 0.001
     _: KW_ONLY
     weight_decay: float = 0.0
 
-    def _rule(self) -> tuple[str, Moments]:
-        raise NotImplementedError
+    @abstractmethod
+    def _rule(self) -> tuple[str, Moments]: ...
 
 
 @dataclass
 class SGD(Optimizer):
     """Gradient descent, with momentum if asked."""
 
-    aliases = ("sgd",)
+    _aliases = ("sgd",)
     learning_rate: float = 0.01
     momentum: float = 0.0
     nesterov: bool = False
@@ -128,7 +115,7 @@ class SGD(Optimizer):
 class RMSprop(Optimizer):
     """Divides by a running root mean square. `epsilon` is added outside the root."""
 
-    aliases = ("rmsprop",)
+    _aliases = ("rmsprop",)
     rho: float = 0.9
     epsilon: float = 1e-7
 
@@ -140,7 +127,7 @@ class RMSprop(Optimizer):
 class Adam(Optimizer):
     """Adam, with `epsilon` added before the bias correction."""
 
-    aliases = ("adam",)
+    _aliases = ("adam",)
     beta_1: float = 0.9
     beta_2: float = 0.999
     epsilon: float = 1e-7
@@ -153,7 +140,7 @@ class Adam(Optimizer):
 class AdamW(Adam):
     """Adam with weight decay by default."""
 
-    aliases = ("adamw",)
+    _aliases = ("adamw",)
     _: KW_ONLY
     weight_decay: float = 0.004
 
@@ -168,19 +155,23 @@ class Loss(Part):
 
 @dataclass
 class MeanSquaredError(Loss):
-    aliases = ("mean_squared_error", "mse")
+    """The squared error, averaged over the outputs."""
+
+    _aliases = ("mean_squared_error", "mse")
 
 
 @dataclass
 class MeanAbsoluteError(Loss):
-    aliases = ("mean_absolute_error", "mae")
+    """The absolute error, averaged over the outputs."""
+
+    _aliases = ("mean_absolute_error", "mae")
 
 
 @dataclass
 class Huber(Loss):
     """Half the squared error up to `delta`, and linear beyond."""
 
-    aliases = ("huber",)
+    _aliases = ("huber",)
     delta: float = 1.0
 
 
@@ -195,21 +186,21 @@ class Crossentropy(Loss):
 class BinaryCrossentropy(Crossentropy):
     """For a target from 0 to 1 for each output."""
 
-    aliases = ("binary_crossentropy", "bce")
+    _aliases = ("binary_crossentropy", "bce")
 
 
 @dataclass
 class CategoricalCrossentropy(Crossentropy):
     """For one-hot targets, or other distributions over the classes."""
 
-    aliases = ("categorical_crossentropy",)
+    _aliases = ("categorical_crossentropy",)
 
 
 @dataclass
 class SparseCategoricalCrossentropy(Crossentropy):
     """For classes numbered from 0."""
 
-    aliases = ("sparse_categorical_crossentropy",)
+    _aliases = ("sparse_categorical_crossentropy",)
 
 
 LOSSES = (

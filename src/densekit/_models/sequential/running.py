@@ -33,9 +33,9 @@ def output(
     X = samples.data.X
     if isinstance(X, DeviceArray) and engine.dtype == dtype:
         pointer, export = X.allocate_like(shape, dtype)
-        engine.forward_into(pointer, plan, samples.data, samples.order, 0, settings)
+        engine.forward_into(pointer, plan, samples.data, samples.order, settings)
         return export()
-    result = engine.forward(plan, samples.data, samples.order, 0, settings)
+    result = engine.forward(plan, samples.data, samples.order, settings)
     result = result.astype(dtype, copy=False).reshape(shape)
     return X.upload_like(result) if isinstance(X, DeviceArray) else result
 

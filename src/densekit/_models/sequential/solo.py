@@ -9,8 +9,8 @@ import numpy as np
 
 from densekit._engines import select
 from densekit._engines.base import Engine
-from densekit._models import inputs
-from densekit._models.devices import EngineKeeper
+from densekit._models.devices import EngineKeeper, choose_engine
+from densekit._models.limits import check_precision
 from densekit._models.sequential import running
 from densekit._models.sequential.layer import Layer
 from densekit._models.sequential.layers import Embedding
@@ -33,8 +33,7 @@ class Solo:
         self._samples: Samples | None = None
 
     def forward(self, layer: Layer, x: Any, training: bool, mask: Any, precision: str) -> Any:
-        if precision not in select.PRECISIONS:
-            raise ValueError(f"precision must be one of {select.PRECISIONS}, not {precision!r}.")
+        check_precision(precision)
         x, self._samples = as_array(x), None
         x = x.clone() if hasattr(x, "clone") else x.copy()  # the caller may reuse its memory
         layer._fit_to(tuple(x.shape[1:]), self._random)
@@ -44,7 +43,7 @@ class Solo:
             stages = tuple(replace(stage, batch_statistics=False) for stage in lowered.stages)
             lowered = replace(lowered, stages=stages, dropout=(0.0,) * len(lowered.dropout))
         self._dtype = np.dtype(np.float64 if "float64" in (X.dtype.name, precision) else np.float32)
-        self._choice = inputs.choose_engine(self, X, precision, self._dtype, 0)
+        self._choice = choose_engine(self, X, precision, self._dtype, 0)
         self._flat, self._shape = lowered.flat(np.dtype(np.float64)), tuple(x.shape)
         self._settings = Settings(draw_key(self._random), dropout=lowered.dropout)
         # A power of two, so that few sizes of batch need kernels of their own.

@@ -17,6 +17,7 @@ from densekit._math.activations import ACTIVATIONS
 from densekit._models import inputs, limits
 from densekit._models.base import Interrupted, Model
 from densekit._models.company import Company
+from densekit._models.devices import choose_engine
 from densekit._models.mlp.examples import adopt, attributes
 from densekit._models.mlp.reports import Printer, describe_classes
 from densekit._models.tabular import columns, encoding, reading
@@ -26,8 +27,8 @@ from densekit._plan.inputs import Dataset, Order, State
 from densekit._plan.network import ENTRY_WIDTH, Stack, Stage
 from densekit._training.loop import Ending, Loop, Observer
 from densekit._training.parallel import in_turn
-from densekit._training.together import Fit, run_alone
-from densekit._typing import Array
+from densekit._training.together import Fit
+from densekit._typing import Array, Seed
 
 #: What is learnt from the rows before any training.
 _READ = (
@@ -69,7 +70,7 @@ class BaseTabular(Model):
         weight_decay: float = 0.05,
         column_kinds: dict[str, str] | None = None,
         verbose: bool | int = False,
-        random_state: int | np.random.RandomState | None = None,
+        random_state: Seed = None,
         device: str = "auto",
         precision: str = "auto",
         max_data_memory: float | None = None,
@@ -108,21 +109,12 @@ class BaseTabular(Model):
     def _train(
         self, X: Any, y: Any, sample_weight: Any = None, observer: Observer | None = None
     ) -> Self:
-        self._validate_params()
-        with self._one_fit(X=X, y=y, sample_weight=sample_weight):
-            task = self._task((X, y, sample_weight), Company(), observer)
-            _, found = run_alone(in_turn(task), self._keeper.using)
-            self.close()
-        for warning in found:  # last, so that one raised as an error leaves a fitted model
-            warnings.warn(warning, stacklevel=3)
-        return self
+        task = in_turn(self._task((X, y, sample_weight), Company(), observer))
+        return self._fit_alone(task, X=X, y=y, sample_weight=sample_weight)
 
     def _fitting(self, X: Any, y: Any, company: Company, sample_weight: Any = None) -> Fit[float]:
         """`fit`, as one of many, with arguments that have been validated. Returns its seconds."""
-        seconds, found = yield from self._task((X, y, sample_weight), company, None)
-        for warning in found:
-            warnings.warn(warning, stacklevel=2)
-        return seconds
+        return self._fit_in_company(self._task((X, y, sample_weight), company, None))
 
     def _task(
         self, given: tuple[Any, Any, Any], company: Company, observer: Observer | None
@@ -143,6 +135,7 @@ class BaseTabular(Model):
         )
         jobs = members.jobs(company.size, observer or (Printer() if self._speaks else None))
         yield jobs
+        self.close()
         self.engine_ = jobs[0].engine
         loops = [job.work for job in jobs if isinstance(job.work, Loop)]
         return sum(job.seconds for job in jobs), [*found, *self._record(loops)]
@@ -194,7 +187,7 @@ class BaseTabular(Model):
         network, data = self._network(), Dataset(X)
         flops = 2.0 * len(data) * self._parameters.size
         dtype = self._parameters.dtype
-        choice = inputs.choose_engine(self, X, self.precision, dtype, flops, predicting=True)
+        choice = choose_engine(self, X, self.precision, dtype, flops, predicting=True)
         with self._keeper.using(network, *choice) as engine:
             plan = prediction_plan(network, engine.prediction_batch())
             for parameters in self._parameters:

@@ -56,7 +56,7 @@ _DOC = """
     best_epochs_ : list of int
         The epoch that each member kept, from 1.
     n_iter_, n_features_in_, feature_names_in_, engine_
-        As for `MLPClassifier`.
+        As for `MLPClassifier`. So is a classifier's `classes_`.
     """
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from densekit._engines import ranks, select
 from densekit._engines.places import Rows
 from densekit._math.optimizers import Moments
-from densekit._models import inputs
 from densekit._models.company import held_by
+from densekit._models.devices import choose_engine
 from densekit._models.mlp.weights import initial_parameters
 from densekit._models.tabular import encoding
 from densekit._plan.backprop import training_plan
@@ -76,7 +76,7 @@ class Members:
         depth = len(model._hidden)
         dense = sum(layer.fan_in * layer.fan_out for layer in network.layers[-depth - 1 :])
         flops = 6.0 * dense * count * epochs * model.n_models * fits
-        choice = inputs.choose_engine(model, None, model.precision, np.dtype(np.float32), flops)
+        choice = choose_engine(model, None, model.precision, np.dtype(np.float32), flops)
         with select.open_engine(network, *choice) as engine:
             engine.require_room(2)
         rates = [0.0] * (len(network.stages) - depth) + [model.dropout] * depth
