@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 import threading
 import tracemalloc
 from pathlib import Path
@@ -198,3 +199,18 @@ def test_booleans_durations_and_zones_survive_a_file(run, suffix):
     getattr(frame, f"to_{suffix}")(f"typed.{suffix}", index=False)
     got = np.array(cells(run(f"predict typed typed.{suffix}").out)[1:], float).ravel()
     np.testing.assert_allclose(got, model.predict(frame), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.XLSX", "out.csv.gz"])
+def test_csv_is_not_written_under_another_format_s_name(run, trained, name):
+    assert "plain CSV" in run(f"predict model customers.csv -o {name}", 2).err
+    assert not Path(name).exists()
+
+
+def test_a_missing_extra_is_named(run, trained, monkeypatch):
+    pytest.importorskip("openpyxl")
+    trained.to_excel("customers.xlsx", index=False)
+    monkeypatch.setitem(sys.modules, "openpyxl", None)
+    assert "densekit[tables]" in run("predict model customers.xlsx", 2).err
+    with pytest.raises(ImportError, match="needs openpyxl"):
+        dk.read_table("customers.xlsx")

@@ -11,7 +11,7 @@ from densekit._cli.data import labelled, require_finite, scored_part
 from densekit._cli.flags import Dialect, refuse_dialect
 from densekit._cli.scoring import measure, score_text
 from densekit._cli.tables import applying as tables
-from densekit._cli.writing import check_output, say, text_output, write_csv
+from densekit._cli.writing import check_csv_output, say, text_output, write_csv
 from densekit._io.datasets import DataSplit, load_dataset, matching
 from densekit._io.tables.source import counted
 from densekit._models.mlp.base import BaseMLP
@@ -34,7 +34,7 @@ def predict(
     if proba and not hasattr(model, "classes_"):
         raise ValueError(f"--proba needs a classifier, but {path} holds a regressor.")
     if output is not None:
-        check_output(output, path, source)
+        check_csv_output(output, path, source)
     tabular = isinstance(model, BaseTabular)
     pieces = tables.features(model, path, source, dialect) if tabular else _features(model, source)
     with tables.one_warning(), text_output(output) as file:

@@ -2,7 +2,7 @@
 
 from densekit._engines.base import DeviceError
 
-EXPECTED = (ValueError, OSError, MemoryError, DeviceError)
+EXPECTED = (ValueError, OSError, MemoryError, ImportError, DeviceError)
 
 
 def message(error: Exception) -> str:

@@ -12,8 +12,5 @@ def export(path: Path, output: Path, *, mask: bool, dtype: str) -> None:
     if not isinstance(model, EXPORTABLE):
         raise ValueError(refusal(model))
     check_output(output, path)
-    try:
-        to_onnx(model, output, mask=mask, dtype=dtype)
-    except ImportError as error:
-        raise ValueError(str(error)) from error
+    to_onnx(model, output, mask=mask, dtype=dtype)
     say(f"Wrote {output}")

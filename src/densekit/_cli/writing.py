@@ -14,6 +14,7 @@ from densekit._io.files import check_writable, replacing
 from densekit._typing import Array
 
 _ROWS_AT_ONCE = 8192
+_NOT_CSV = "arff bz2 feather gz json jsonl ndjson npy npz parquet pq tsv xls xlsx xz zip zst"
 
 
 @contextmanager
@@ -58,3 +59,9 @@ def check_output(output: Path, *inputs: str | Path | None) -> None:
         holds_arrays(output) or holds_sequences(output) or any(map(output.samefile, files))
     ):
         raise ValueError(f"The output would overwrite the input file {output}.")
+
+
+def check_csv_output(output: Path, *inputs: str | Path | None) -> None:
+    if output.suffix.lower()[1:] in _NOT_CSV.split():
+        raise ValueError(f"The output is plain CSV, so its name cannot end in {output.suffix}.")
+    check_output(output, *inputs)

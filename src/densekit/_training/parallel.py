@@ -36,7 +36,7 @@ class DataParallel:
             try:
                 from mpi4py import MPI
             except (ImportError, RuntimeError) as error:
-                raise ValueError(
+                raise ImportError(
                     "Training on several ranks needs mpi4py and an MPI library (pip install "
                     f"'densekit[mpi]' mpich), but: {str(error).splitlines()[0]}"
                 ) from None

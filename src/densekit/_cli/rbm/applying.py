@@ -9,7 +9,7 @@ import numpy as np
 
 from densekit._cli.applying import by_position
 from densekit._cli.rbm.rows import Rows, image_shape, is_fasta
-from densekit._cli.writing import check_output, say, text_output, write_csv
+from densekit._cli.writing import check_csv_output, say, text_output, write_csv
 from densekit._io import pictures
 from densekit._io.datasets import matching
 from densekit._io.fasta import Alignment, write_alignment
@@ -133,7 +133,7 @@ def score(
         raise ValueError(f"--method must be one of {', '.join(METHODS)} or pseudo, not {method!r}.")
     model = _load(path, device)
     if output is not None:
-        check_output(output, path)
+        check_csv_output(output, path)
     X, names = _scored_rows(model, source, options["random_state"])
     start = time.perf_counter()
     if method == "pseudo":

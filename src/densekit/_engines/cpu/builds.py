@@ -5,6 +5,8 @@ from importlib import import_module
 from types import ModuleType
 
 _TITLES = {"avx512": "AVX-512", "avx2": "AVX2", "portable": "portable"}
+#: Without these flags pip would reuse the wheel that it built before.
+_AGAIN = "install densekit again, with pip's --force-reinstall --no-cache-dir --no-deps."
 
 
 def load(build: str) -> ModuleType:
@@ -18,10 +20,10 @@ def why_missing() -> str | None:
     except ModuleNotFoundError:
         return (
             "densekit was installed without its C++ engine. Install a C++17 compiler (GCC or "
-            "Clang) and Python's headers, and then install densekit again."
+            f"Clang) and Python's headers, and then {_AGAIN}"
         )
     except ImportError as error:
-        return f"its C++ engine cannot be loaded ({error}). Install densekit again."
+        return f"its C++ engine cannot be loaded ({error}). To repair that, {_AGAIN}"
     return None
 
 

@@ -120,7 +120,7 @@ def optional(module: str, path: Path) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise ValueError(
+        raise ImportError(
             f"Reading {path} needs {module.partition('.')[0]}. "
             "Install it with: pip install 'densekit[tables]'"
         ) from None
