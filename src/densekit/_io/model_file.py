@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from densekit._io.files import replacing
 from densekit._typing import Array
@@ -19,15 +18,36 @@ from densekit._typing import Array
 FORMAT_VERSION = 1
 _DOCUMENT, _VERSION, _CHECKSUM = "densekit", "densekit_format", "densekit_crc32"
 _TEXT_KINDS = {"U": str, "S": bytes, "O": object}
+#: safetensors reads no longer header.
+_MOST_HEADER_BYTES = 100_000_000
 
 
 def write(path: Path, document: dict[str, Any]) -> None:
     tensors: dict[str, Array] = {}
     text = json.dumps(_encode(document, "", tensors), allow_nan=False)
     metadata = {_VERSION: str(FORMAT_VERSION), _DOCUMENT: text, _CHECKSUM: _checksum(text, tensors)}
-    content = safetensors.numpy.save(tensors, metadata)
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines(_pieces(tensors, metadata))
+
+
+def _pieces(tensors: dict[str, Array], metadata: dict[str, str]) -> list[Any]:
+    """The file's bytes. The library would copy every tensor first, or hide why a write failed."""
+    header: dict[str, Any] = {"__metadata__": metadata}
+    contents, end = [], 0
+    for name, tensor in sorted(tensors.items(), key=lambda pair: -pair[1].itemsize):  # aligned
+        kind = "BOOL" if tensor.dtype == bool else f"{tensor.dtype.kind}{8 * tensor.itemsize}"
+        span = end, (end := end + tensor.nbytes)
+        header[name] = {"dtype": kind.upper(), "shape": tensor.shape, "data_offsets": span}
+        contents.append(_bytes_of(tensor))
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MOST_HEADER_BYTES:
+        raise ValueError("The model has over 100 MB of labels and names, too many for its file.")
+    return [len(text).to_bytes(8, "little"), text, *contents]
+
+
+def _bytes_of(tensor: Array) -> memoryview:
+    return tensor.reshape(-1).view(np.uint8).data
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -64,7 +84,7 @@ def _checksum(text: str, tensors: dict[str, Array]) -> str:
     crc = zlib.crc32(text.encode())
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{name} {tensor.dtype.name} {list(tensor.shape)}".encode(), crc)
-        crc = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, crc)
+        crc = zlib.crc32(_bytes_of(tensor), crc)
     return f"{crc:08x}"
 
 
@@ -91,7 +111,7 @@ def _encode(value: Any, name: str, tensors: dict[str, Array]) -> Any:
             return {key: inner(item, key) for key, item in value.items()}
         case dict():
             return {"$dict": _encode([list(pair) for pair in value.items()], name, tensors)}
-        case np.ndarray() if value.dtype.kind in "biuf":
+        case np.ndarray() if value.dtype.kind in "biuf" and value.itemsize <= 8:
             tensors[name] = np.asarray(value, value.dtype.newbyteorder("<"), order="C")
             return {"$tensor": name}
         case np.ndarray() if value.dtype.kind in _TEXT_KINDS and value.ndim == 1:
