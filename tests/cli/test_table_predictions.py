@@ -212,5 +212,3 @@ def test_a_missing_extra_is_named(run, trained, monkeypatch):
     trained.to_excel("customers.xlsx", index=False)
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     assert "densekit[tables]" in run("predict model customers.xlsx", 2).err
-    with pytest.raises(ImportError, match="needs openpyxl"):
-        dk.read_table("customers.xlsx")

@@ -6,6 +6,7 @@ import runpy
 import shutil
 import signal
 import sys
+import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -147,18 +148,44 @@ def test_a_signal_inside_an_epoch_keeps_the_work(name, number, stop, path, monke
         calls.append(None)
         if len(calls) == whole + 4:
             os.kill(os.getpid(), number)
+            while not checkpoint._signals.received:  # by the main thread, if this is another
+                time.sleep(0.001)
         return train(*arguments)
 
     whole = 10**6
     monkeypatch.setattr(NativeEngine, "train", signalling)
     want, whole = flattened(program(device="cpu")), len(calls)
-    with pytest.raises(stop), dk.Checkpoint(path):
+    with pytest.raises(stop), dk.Checkpoint(path) as checkpoint:
         program(device="cpu")
     assert len(calls) < 2 * whole
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     with dk.Checkpoint(path, resume=True):
         np.testing.assert_array_equal(flattened(program(device="cpu")), want)
     assert len(calls) == 2 * whole
+
+
+def test_a_signal_as_a_thread_starts_still_waits_for_that_thread(path, monkeypatch):
+    from densekit._engines.cpu.engine import NativeEngine
+
+    started, start, train = [], threading.Thread.start, NativeEngine.train
+    training = threading.Event()
+
+    def slowly(*arguments):
+        training.set()
+        time.sleep(0.2)
+        return train(*arguments)
+
+    def signalling(thread):
+        start(thread)
+        started.append(thread)
+        training.wait()
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(NativeEngine, "train", slowly)
+    monkeypatch.setattr(threading.Thread, "start", signalling)
+    with pytest.raises(KeyboardInterrupt), dk.Checkpoint(path):
+        programs.ensemble(device="cpu")
+    assert [thread.is_alive() for thread in started] == [False]
 
 
 @pytest.mark.parametrize("name", ["mlp", "sequential"])

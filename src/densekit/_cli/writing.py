@@ -62,6 +62,6 @@ def check_output(output: Path, *inputs: str | Path | None) -> None:
 
 
 def check_csv_output(output: Path, *inputs: str | Path | None) -> None:
+    check_output(output, *inputs)
     if output.suffix.lower()[1:] in _NOT_CSV.split():
         raise ValueError(f"The output is plain CSV, so its name cannot end in {output.suffix}.")
-    check_output(output, *inputs)

@@ -166,6 +166,13 @@ def _perform(engine: Engine, jobs: Sequence[Job], halt: threading.Event | None =
     return whole
 
 
+def _submitted(pool: ThreadPoolExecutor, *call: Any) -> Future[None]:
+    """A pool that is interrupted as it starts a thread would not wait for that one to save."""
+    page = current_page()
+    with page.signals.deferred() if page else nullcontext():
+        return pool.submit(*call)
+
+
 class _Queues:
     def __init__(self, pool: ThreadPoolExecutor, threads: int, halt: threading.Event) -> None:
         self._pool, self._threads, self.halt = pool, threads, halt
@@ -204,7 +211,7 @@ class _Queues:
         share = self._threads // min(self._threads, len(self._for_cpu) + len(self._running))
         for job in self._for_cpu[: 2 * self._threads - len(self._running)]:
             self._for_cpu.remove(job)
-            self._running[self._pool.submit(self._run, [job], share)] = job
+            self._running[_submitted(self._pool, self._run, [job], share)] = job
         if len(self._running) > self._threads or not self._for_cpu:
             done = wait(self._running, return_when=FIRST_COMPLETED).done
             for future in done:
@@ -226,7 +233,7 @@ class _Queues:
                     thread = stack.enter_context(ThreadPoolExecutor(1))
                     while batches:
                         jobs = batches.pop(0)
-                        running[thread.submit(self._run, jobs, self._threads, device)] = jobs
+                        running[_submitted(thread, self._run, jobs, self._threads, device)] = jobs
                 for future in as_completed(running):
                     future.result()
                     self._end(running.pop(future))

@@ -201,5 +201,5 @@ def test_a_pipe(tmp_path):
 def test_a_missing_library_is_named(read, monkeypatch):
     content = xlsx()
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(ValueError, match=r"needs openpyxl.*densekit\[tables\]"):
+    with pytest.raises(ImportError, match=r"needs openpyxl.*densekit\[tables\]"):
         read(content)
