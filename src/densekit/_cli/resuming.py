@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from densekit._cli.flags import flag_for
 from densekit._cli.writing import say
 from densekit._training.checkpoints import Checkpoint
 
@@ -14,7 +15,7 @@ def keeping(flags: dict[str, Any], others: list[Any]) -> Iterator[None]:
     """`others` are the command's other arguments. Ctrl-C ends it with the status 130."""
     path = flags.get("checkpoint")
     if path is None and flags:
-        raise ValueError(f"--{next(iter(flags)).replace('_', '-')} needs --checkpoint FILE.")
+        raise ValueError(f"{flag_for(next(iter(flags)))} needs --checkpoint FILE.")
     checkpoint = None
     if path is not None:
         if any(isinstance(other, Path) and other.resolve() == path.resolve() for other in others):

@@ -161,7 +161,7 @@ def _weight(plan: Plan, data: Dataset, order: Order, settings: Settings) -> floa
 
 
 def sharing_work(
-    engine: Engine, datasets: Sequence[Dataset], cap: float | None, recall: Recall | None
+    engine: Engine, datasets: Sequence[Dataset], cap: float | None, recall: Recall
 ) -> Engine:
     """What to train with: the engine itself, or one that streams or works with other ranks."""
     if not (ranks := current()).are_joined:

@@ -23,12 +23,17 @@ _SMALL_BYTES = 64 << 20
 Recall = Callable[[str, int], int]
 
 
+def as_now(name: str, value: int) -> int:
+    """The `Recall` of a run with no checkpoint."""
+    return value
+
+
 def _size(datasets: Sequence[Dataset]) -> int:
     return sum({id(a): a.nbytes for data in datasets for a in arrays_of(data)}.values())
 
 
 def host_budget(
-    datasets: Sequence[Dataset], cap: float | None, recall: Recall | None = None
+    datasets: Sequence[Dataset], cap: float | None, recall: Recall = as_now
 ) -> int | None:
     """The bytes for two windows, if the data is over its cap or is a file too large to cache."""
     if isinstance(datasets[0].X, DeviceArray):
@@ -37,12 +42,12 @@ def host_budget(
         return int(cap)
     if not is_mapped(datasets[0].X):
         return None
-    memory = recall("host memory", host_bytes()) if recall else host_bytes()
+    memory = recall("host memory", host_bytes())
     return _HOST_BUDGET if _size(datasets) > memory / 2 else None
 
 
 def streamed(
-    engine: Engine, datasets: Sequence[Dataset], cap: float | None, recall: Recall | None = None
+    engine: Engine, datasets: Sequence[Dataset], cap: float | None, recall: Recall = as_now
 ) -> Engine:
     """The engine itself, if it can hold the data. The first data set is the one to train on."""
     budget = host_budget(datasets, cap, recall)
@@ -51,7 +56,7 @@ def streamed(
         free = engine.free_bytes()
         # A power of two, so that the order of rows seldom depends on what else is on the GPU.
         chosen = min(_DEVICE_BUDGET, 1 << (free // 4).bit_length() >> 1) * (size > 0.75 * free)
-        budget = (recall(f"windows for {size} bytes", chosen) if recall else chosen) or None
+        budget = recall(f"windows for {size} bytes", chosen) or None
     return engine if budget is None else Streamed(engine, budget)
 
 

@@ -19,6 +19,7 @@ from typing import Any, Self
 import numpy as np
 
 from densekit._engines import ranks
+from densekit._engines.streaming import Recall, as_now
 from densekit._io import model_file
 from densekit._io.files import check_writable, remove_leftovers
 from densekit._training.fingerprints import digest, settings_of
@@ -218,6 +219,10 @@ def current_page() -> Page | None:
 def next_page() -> Page | None:
     page = current_page()
     return page and page.child()
+
+
+def recall_from(page: Page | None) -> Recall:
+    return page.first_seen if page else as_now
 
 
 def suspended() -> AbstractContextManager[None]:

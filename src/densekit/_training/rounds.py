@@ -11,6 +11,7 @@ from densekit._engines.base import Engine
 from densekit._engines.halting import abandoned_if
 from densekit._engines.places import Course, Places, Rows
 from densekit._engines.ranked import sharing_work
+from densekit._training.checkpoints import recall_from
 from densekit._training.loop import Loop
 from densekit._training.signals import are_heard
 from densekit._typing import Array
@@ -29,7 +30,7 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
         return bool((halt and halt.is_set()) or (page and page.is_stopping()))
 
     datasets = [*(loop.data for loop in loops), *validations]
-    engine = sharing_work(engine, datasets, loops[0].most_bytes, page.first_seen if page else None)
+    engine = sharing_work(engine, datasets, loops[0].most_bytes, recall_from(page))
     with engine.holding(*datasets):
         rounds = _Rounds(engine.places(loops[0].plan, loops[0].data, len(loops)), loops, is_halted)
         # With a checkpoint, Ctrl-C waits for the round's end, and is raised once that is saved.

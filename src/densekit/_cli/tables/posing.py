@@ -16,13 +16,12 @@ from densekit._cli.tables import targets
 from densekit._cli.tables.layout import Layout
 from densekit._io.report.content import Curves, Listing
 from densekit._io.tables.reading import Options, Table, find_column, read
-from densekit._io.tables.source import counted
+from densekit._io.tables.source import counted, listed
 from densekit._models.tabular import columns
 from densekit._models.tabular.estimators import TabularClassifier, TabularRegressor
 from densekit._training.loop import Observer
 from densekit._typing import Array
 
-_NAMES_SHOWN = 10
 _PLURALS = {"number": "numbers", "category": "categories", "date": "dates"}
 
 
@@ -47,7 +46,7 @@ class TableProblem(Problem):
         kinds, lines = self.model.column_kinds_, []
         for kind, plural in _PLURALS.items():
             if names := [name for name in kinds if kinds[name] == kind]:
-                lines.append(f"Used as {plural}: {_some(names)}.")
+                lines.append(f"Used as {plural}: {listed(names)}.")
         return [*lines, *self.model.notes_]
 
     def listings(self) -> list[Listing]:
@@ -112,9 +111,9 @@ def _target(table: Table, sources: Sources) -> pd.Series:
     if sources.labels is not None:
         return targets.from_file(sources.labels, len(table.frame), sources.data)
     if (target := table.target if sources.target is None else sources.target) is None:
-        listed = f"one of {_some(names, 2 * _NAMES_SHOWN)}, or " * table.has_header
+        choices = f"one of {listed(names, 20)}, or " * table.has_header
         raise ValueError(
-            f"Name the column of {sources.data} to predict with --target: {listed}an index from 0 "
+            f"Name the column of {sources.data} to predict with --target: {choices}an index from 0 "
             f"to {len(names) - 1}, where -1 is the last."
         )
     return table.frame[find_column(names, target, sources.data)]
@@ -175,7 +174,3 @@ def _held_out(y: Array, classes: Array | None, share: float, seed: int) -> Array
 
 def _title(name: str) -> str:
     return f"column {name}" if name.isdecimal() else name
-
-
-def _some(names: list[str], most: int = _NAMES_SHOWN) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)

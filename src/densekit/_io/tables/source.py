@@ -108,6 +108,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def listed(names: list[str], most: int = 10) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
 def shown(text: str) -> str:
     return repr(text if len(text) <= 60 else f"{text[:57]}...")
 

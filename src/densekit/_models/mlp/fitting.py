@@ -24,7 +24,8 @@ from densekit._plan.backprop import training_plan
 from densekit._plan.inputs import Order, Settings, State
 from densekit._plan.network import Network
 from densekit._plan.primitives import Plan
-from densekit._training import checkpoints, lbfgs, orders
+from densekit._training import lbfgs, orders
+from densekit._training.checkpoints import current_page, recall_from
 from densekit._training.loop import Ending, Loop, Observer
 from densekit._training.schedules import Schedule
 from densekit._training.stopping import History, Patience
@@ -250,8 +251,7 @@ class Fitting:
             return orders.fixed(count, rows)
         keyed = self.device.startswith("cuda") and self.precision != "float64"
         # scikit-learn's shuffle would read a file at random.
-        cap, page = self.model.max_data_memory, checkpoints.current_page()
-        recall = page.first_seen if page else None
+        cap, recall = self.model.max_data_memory, recall_from(current_page())
         keyed |= host_budget([self.examples.training], cap, recall) is not None
         return (orders.keyed if keyed else orders.shuffled)(count, rows, self.random)
 

@@ -23,7 +23,7 @@ from densekit._models.sequential.samples import Samples
 from densekit._plan.backprop import training_plan
 from densekit._plan.inputs import Settings, State, Stretch
 from densekit._plan.primitives import Plan
-from densekit._training.checkpoints import Page, current_page
+from densekit._training.checkpoints import Page, current_page, recall_from
 from densekit._training.loop import run_pass
 from densekit._training.orders import key_at
 
@@ -71,10 +71,8 @@ class Training:
         model, rule = self.model, self.optimizer._rule()[0]
         rows = len(self.first.data)
         with model._engine(self.first, passes * self._ranks.summed(rows) / rows, keeper) as engine:
-            cap, page = model.max_data_memory, current_page()
-            self.engine: Engine = sharing_work(
-                engine, [self.first.data], cap, page.first_seen if page else None
-            )
+            cap, recall = model.max_data_memory, recall_from(current_page())
+            self.engine: Engine = sharing_work(engine, [self.first.data], cap, recall)
             engine.require_room(OPTIMIZERS[rule].slots)
             state = State.fresh(self.first.lowered.flat(engine.dtype)[None], rule)
             kept = self.compiled

@@ -12,6 +12,7 @@ from sklearn.utils.validation import check_array
 
 from densekit._io.limits import MOST_COLUMNS
 from densekit._io.tables import values
+from densekit._io.tables.source import listed
 from densekit._models import inputs
 from densekit._typing import Array
 
@@ -148,6 +149,5 @@ def notes_on(kinds: dict[str, str]) -> list[str]:
     notes = []
     for kind, reason in _LEFT_OUT.items():
         if names := [name for name in kinds if kinds[name] == kind]:
-            more = f" and {len(names) - 10:,} more" * (len(names) > 10)
-            notes.append(f"Left out {reason}: {', '.join(names[:10])}{more}.")
+            notes.append(f"Left out {reason}: {listed(names)}.")
     return notes
