@@ -6,6 +6,7 @@ It checks their indexing, barriers and copies where there is no GPU. It is no su
 
 import ctypes
 import platform
+import re
 import shutil
 import struct
 import subprocess
@@ -81,7 +82,9 @@ class Device:
             path = self.folder / f"kernels{len(self._kernels)}.cpp"
             path.write_text("\n".join(lines))
             library = self._build(path, "-Wl,-Bsymbolic")
-            self._kernels.update({key: library[f"entry{i}"] for i, key in enumerate(missing)})
+            for i, key in enumerate(missing):
+                cluster = re.search(r"__cluster_dims__\((\d+)", key[0])
+                self._kernels[key] = library[f"entry{i}"], int(cluster[1]) if cluster else 1
         return [self._kernels[entry[:2]] for entry in wanted]
 
     def launcher(self, kernel, blocks, shared_bytes, pointers, numbers):
@@ -156,7 +159,7 @@ class Stream:
     def launch(self, kernel, blocks, shared_bytes, argument, *, overlap=False, lanes=1):
         sizes = blocks, lanes, shared_bytes
         run = self.device.runtime.launch
-        self.enqueue(lambda: run(kernel, *sizes, argument, len(argument), overlap))
+        self.enqueue(lambda: run(*kernel, *sizes, argument, len(argument), overlap))
 
     def capture(self, enqueue):
         self._recording = recorded = []

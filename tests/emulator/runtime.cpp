@@ -5,6 +5,7 @@
 // before the next one starts. A kernel launched to overlap runs up to `await_previous_kernel`
 // before the previous kernel does any of its work.
 #include <array>
+#include <climits>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -22,7 +23,17 @@ using u64 = uint64_t;
 constexpr int threads = 256;
 constexpr size_t stack_bytes = 64 << 10;
 
-enum class Waits { nothing, warp, block, cluster, kernel, ended };
+enum class Waits { nothing, warp, block, cluster, bytes, kernel, ended };
+
+struct Tally {
+  int missing;
+  short expected, round;
+
+  void count(int bytes) {
+    if (missing += bytes; expected && !missing)
+      expected = false, round ^= 1;
+  }
+};
 
 struct Copy {
   void *to;
@@ -39,7 +50,8 @@ struct Sum {
 struct Fiber {
   void *stack;
   Waits waits = Waits::nothing;
-  int groups = 0, exchanges = 0, mma_groups = 0, arrivals = 0;
+  int groups = 0, exchanges = 0, mma_groups = 0, arrivals = 0, round = 0;
+  const Tally *tally;
   std::vector<Copy> copies;
   std::vector<Sum> sums;
 };
@@ -63,7 +75,7 @@ struct Grid {
   void (*entry)(const void *);
   std::string argument;
   std::vector<Block> blocks;
-  unsigned width; // the blocks in a row of the grid, which is also a cluster
+  unsigned width, cluster; // the blocks in a row of the grid, and in a cluster
   char *stacks;
   ~Grid() { spare_stacks.emplace(blocks.size(), stacks); }
 };
@@ -118,7 +130,8 @@ bool release(Fiber *first, int count, Waits what) {
 
 // Runs a block until it ends, or waits for the previous kernel or for its cluster.
 void advance(Block &b) {
-  block = &b;
+  const unsigned index = &b - grid->blocks.data();
+  block = &b, blockIdx = {index % grid->width, index / grid->width};
   Fiber *fibers = b.fibers.data();
   do {
     for (int warp = 0; warp < threads; warp += 32)
@@ -128,39 +141,42 @@ void advance(Block &b) {
             switch_stack(&scheduler, fiber->stack);
       } while (release(fibers + warp, 32, Waits::warp));
   } while (release(fibers, threads, Waits::block));
-  for (Fiber &f : b.fibers)
-    if (f.waits != fibers->waits || f.waits == Waits::warp)
-      fail("threads diverged at a barrier");
 }
 
-// Wakes the first block whose cluster has all arrived, so that it runs as far ahead as it can.
-bool release_in_cluster(Block *row) {
-  for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) {
-    Fiber *fibers = row[blockIdx.x].fibers.data();
-    bool arrived = true;
-    for (unsigned other = 0; other < gridDim.x && fibers->waits == Waits::cluster; other++)
-      arrived &= row[other].fibers[0].arrivals >= fibers->arrivals;
-    if (arrived && release(fibers, threads, Waits::cluster))
-      return true;
+// Wakes what it can of the first block that has any, so that it runs as far ahead as it can.
+Block *release_in_cluster(Block *first) {
+  int arrivals = INT_MAX;
+  for (Block *b = first; b < first + grid->cluster; b++)
+    for (Fiber &f : b->fibers)
+      arrivals = std::min(arrivals, f.arrivals);
+  for (Block *b = first; b < first + grid->cluster; b++) {
+    bool woken = false;
+    for (Fiber &f : b->fibers)
+      if (f.waits == Waits::cluster ? arrivals >= f.arrivals
+                                    : f.waits == Waits::bytes && f.tally->round != f.round)
+        f.waits = Waits::nothing, woken = true;
+    if (woken)
+      return b;
   }
-  return false;
+  return nullptr;
 }
 
 // Runs every block until it ends or waits for the previous kernel.
 void advance(Grid &g) {
   grid = &g;
   gridDim = {g.width, unsigned(g.blocks.size() / g.width)};
-  for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++) {
-    Block *row = &g.blocks[blockIdx.y * g.width];
-    for (blockIdx.x = 0; blockIdx.x < g.width; blockIdx.x++) {
-      release(row[blockIdx.x].fibers.data(), threads, Waits::kernel);
-      advance(row[blockIdx.x]);
+  for (Block *first = g.blocks.data(); first <= &g.blocks.back(); first += g.cluster) {
+    for (Block *b = first; b < first + g.cluster; b++) {
+      release(b->fibers.data(), threads, Waits::kernel);
+      advance(*b);
     }
-    while (release_in_cluster(row))
-      advance(row[blockIdx.x]);
-    if (row->fibers[0].waits == Waits::cluster)
-      fail("a cluster never met at its barrier");
+    while (Block *b = g.cluster > 1 ? release_in_cluster(first) : nullptr)
+      advance(*b);
   }
+  for (Block &b : g.blocks)
+    for (Fiber &f : b.fibers)
+      if (f.waits != b.fibers[0].waits || f.waits < Waits::kernel)
+        fail("threads never met at a barrier, or bytes never came");
 }
 
 void finish() {
@@ -198,13 +214,13 @@ void check_shared(const void *pointer) {
 
 extern "C" {
 
-void launch(void (*entry)(const void *), int width, int height, int shared_bytes,
+void launch(void (*entry)(const void *), int cluster, int width, int height, int shared_bytes,
             const char *argument, int argument_bytes, bool overlap) {
   if (!overlap)
     finish();
   const int blocks = width * height;
-  std::unique_ptr<Grid> next(
-      new Grid{entry, {argument, size_t(argument_bytes)}, {}, unsigned(width), nullptr});
+  std::unique_ptr<Grid> next(new Grid{
+      entry, {argument, size_t(argument_bytes)}, {}, unsigned(width), unsigned(cluster), nullptr});
   next->blocks.resize(blocks);
   char *top = next->stacks = stacks_for(blocks);
   for (Block &b : next->blocks) {
@@ -238,8 +254,25 @@ u64 emulated_shuffle(u64 value, int distance) {
 
 void emulated_arrive() { fiber->arrivals++; }
 void emulated_await_cluster() { wait_for(Waits::cluster); }
-char *emulated_memory_of(int rank) {
-  return grid->blocks[blockIdx.y * gridDim.x + rank].shared.data();
+void emulated_open_tally(Tally *tally) { *tally = {}; }
+void emulated_expect_bytes(Tally *tally, int bytes) {
+  if (tally->expected)
+    fail("a tally is not open, or its round has not ended");
+  tally->expected = true, tally->count(bytes);
+}
+void emulated_await_bytes(const Tally *tally, int round) {
+  fiber->tally = tally, fiber->round = round & 1;
+  if (tally->round == fiber->round)
+    wait_for(Waits::bytes);
+}
+// The bytes land at once, on whatever the other block has not yet read.
+void emulated_send(char *shared, const u32 *r, char *tally, int rank) {
+  check_shared(shared);
+  Block &other = block[rank - int(blockIdx.x % grid->cluster)];
+  if (other.fibers[0].waits == Waits::ended)
+    fail("bytes were sent to a block that has ended");
+  memcpy(&other.shared[shared - block->shared.data()], r, 16);
+  reinterpret_cast<Tally *>(&other.shared[tally - block->shared.data()])->count(-16);
 }
 
 void emulated_group_mma(float *c, int n, const u32 *a, int start, int band) {

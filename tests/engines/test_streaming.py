@@ -156,6 +156,8 @@ def test_a_cap_under_two_batches_is_named():
 def test_device_memory_stays_under_the_cap(gpu):
     rows = np.ones((200_000, 500), np.float32)
     gpu.peak_bytes, before = 0, gpu.allocated_bytes
-    model = dk.MLPRegressor((8,), max_iter=2, device="cuda", max_data_memory=40e6)
+    model = dk.MLPRegressor(
+        hidden_layer_sizes=(8,), max_iter=2, device="cuda", max_data_memory=40e6
+    )
     model.fit(rows, rows[:, 0])
     assert gpu.peak_bytes - before < 50e6

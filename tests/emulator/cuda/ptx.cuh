@@ -31,7 +31,10 @@ void emulated_mma(float *c, const dk::u32 *a, const dk::u32 *b, int exponent_bit
 void emulated_check_alignment(const void *pointer, int bytes);
 void emulated_arrive();
 void emulated_await_cluster();
-char *emulated_memory_of(int rank);
+void emulated_open_tally(dk::u64 *tally);
+void emulated_expect_bytes(dk::u64 *tally, int bytes);
+void emulated_await_bytes(dk::u64 *tally, int round);
+void emulated_send(void *shared, const dk::u32 *r, dk::u64 *tally, int rank);
 void emulated_group_mma(float *c, int n, const dk::u32 *a, int start, int band);
 void emulated_commit_mmas();
 void emulated_await_mmas(int pending);
@@ -93,8 +96,11 @@ inline void pause(u32) {}
 inline float rectified(float value) { return value < 0 ? 0 : value; }
 inline void arrive_at_cluster() { emulated_arrive(); }
 inline void await_cluster() { emulated_await_cluster(); }
-inline void load_from_block(float (&r)[4], const void *shared, int rank) {
-  memcpy(r, emulated_memory_of(rank) + (static_cast<const char *>(shared) - shared_memory()), 16);
+inline void open_tally(u64 *tally) { emulated_open_tally(tally); }
+inline void expect_bytes(u64 *tally, int bytes) { emulated_expect_bytes(tally, bytes); }
+inline void await_bytes(u64 *tally, int round) { emulated_await_bytes(tally, round); }
+inline void send_to_block(void *shared, const u32 (&r)[4], u64 *tally, int rank) {
+  emulated_send(shared, r, tally, rank);
 }
 inline void show_to_tensor_cores() {}
 inline void begin_group_mmas() {}

@@ -100,7 +100,9 @@ class Resident(jobs.Job):
     step_ns: int
     data: int = 0
     data_floats: int = _DATA_FLOATS
+    #: Where a cluster's blocks receive each other's sums, and count them.
     exchange: int = 0
+    tallies: int = 0
     #: The slots' place in the arena.
     spare: int = 0
 
@@ -243,7 +245,9 @@ def _lay_out(job: Resident, arena: Arena) -> bool:
     for i, layer in sorted(enumerate(layers), key=lambda entry: -entry[1].n):
         layer.delta = floor.take(CHUNK * layer.n, 2 * depth - i - 1, 2 * depth - i)
     if job.blocks > 1:
-        job.exchange = floor.take(CHUNK * padded(layers[0].n, CHUNK), 0, depth - 1)
+        owned = ceil_div(4 * ceil_div(layers[0].n, CHUNK), job.blocks)
+        job.tallies = floor.take(4 * WARPS)
+        job.exchange = floor.take(4 * THREADS * owned * (job.blocks - 1), 0, 0)
     if floor.size > room:
         return False
     for i, layer in enumerate(layers):

@@ -123,6 +123,8 @@ DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *
     await_group_mmas<0>();
     pin(reinterpret_cast<float (&)[4 * squares]>(*c));
   } else {
+    // One square alone would make each product wait for the one before.
+    Quad<float> beside[4] = {};
 #pragma unroll(squares == 1 ? 16 : Precision::splits ? 1 : 2)
     for (int at = 0; at < k; at += 8) {
       u32 r[4], right[2];
@@ -130,9 +132,12 @@ DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *
 #pragma unroll
       for (int j = 0; j < squares; j++) {
         load_matrices(right, b + 8 * (j * k + at) + lane() % 16 * 4);
-        multiply_add<Precision>(c[j].at, r, right);
+        multiply_add<Precision>((squares == 1 && k <= 128 ? beside[at / 8 % 4] : c[j]).at, r,
+                                right);
       }
     }
+    if constexpr (squares == 1 && k <= 128)
+      beside[0] += beside[1], beside[2] += beside[3], beside[0] += beside[2], *c += beside[0];
   }
 }
 

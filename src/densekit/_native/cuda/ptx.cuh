@@ -123,17 +123,42 @@ DK_INLINE float rectified(float value) {
 
 // What follows needs sm_90: the first part a cluster, and the second sm_90a.
 
-DK_INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// A barrier for the cluster's threads. It orders no memory, which would cost a microsecond.
+DK_INLINE void arrive_at_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 DK_INLINE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-// Loads from the same place in the shared memory of the cluster's block `rank`.
-DK_INLINE void load_from_block(float (&r)[4], const void *shared, int rank) {
+
+// A tally in shared memory counts the bytes that other blocks send, in rounds. Others may send
+// once this thread has arrived at the cluster's barrier.
+DK_INLINE void open_tally(u64 *tally) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(tally)) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+// One thread says how many bytes end the round. They may come first.
+DK_INLINE void expect_bytes(u64 *tally, int bytes) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(tally)),
+      "r"(bytes)
+      : "memory");
+}
+DK_INLINE void await_bytes(u64 *tally, int round) {
+  asm volatile("{ .reg .pred done; again:"
+               "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(
+                   shared_address(tally)),
+               "r"(round & 1)
+               : "memory");
+}
+DK_INLINE u32 address_in_block(const void *shared, int rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;"
       : "=r"(address)
       : "r"(shared_address(shared)), "r"(rank));
-  asm volatile("ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [%4];"
-               : "=f"(r[0]), "=f"(r[1]), "=f"(r[2]), "=f"(r[3])
-               : "r"(address)
+  return address;
+}
+// Stores 16 bytes at the same place in the cluster's block `rank`, and counts them in its tally.
+DK_INLINE void send_to_block(void *shared, const u32 (&r)[4], u64 *tally, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
+               "[%0], {%1,%2,%3,%4}, [%5];" ::"r"(address_in_block(shared, rank)),
+               "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(address_in_block(tally, rank))
                : "memory");
 }
 

@@ -1,9 +1,10 @@
 // Many steps of one model in one block, or one cluster, whose shared memory keeps the weights.
 //
 // A batch passes through in chunks of 64 rows, with a barrier after each layer. A cluster's blocks
-// divide the first layer's inputs among them. They add up that layer's sums in one order, and so
-// from there on all make the same bits, with no further exchange.
+// divide the first layer's inputs among them. They add up that layer's sums, and from there on all
+// make the same bits, with no further exchange.
 #pragma once
+#include "cuda/resident_cluster.cuh"
 #include "cuda/resident_rows.cuh"
 #include "math/activations.h"
 
@@ -14,6 +15,7 @@ template <class Plan, class C> struct Resident {
   using Model = ResidentModel<Plan, C>;
   using Input = ChunkInput<Plan, typename C::Input>;
   using Head = ChunkLoss<Plan, C, typename C::Last>;
+  using Cluster = ResidentCluster<C>;
 
   static DK_INLINE void publish() {
     if constexpr (C::by_groups)
@@ -24,26 +26,6 @@ template <class Plan, class C> struct Resident {
   template <class L> static DK_INLINE float *slopes(const Frame<Plan> &frame, int rank) {
     return L::slopes_on_chip ? on_chip(L::slopes)
                              : frame.template at<float>(L::slopes) + rank * chunk_rows * L::n;
-  }
-
-  template <int squares> static DK_INLINE void add_up_cluster(Quad<float> (&c)[squares]) {
-    float *parts = on_chip(C::exchange) + 4 * threadIdx.x;
-#pragma unroll
-    for (int j = 0; j < squares; j++)
-      store(parts + 4 * threads * j, c[j]), c[j] = {};
-    arrive_at_cluster();
-    await_cluster();
-#pragma unroll 1
-    for (int rank = 0; rank < C::blocks; rank++) {
-      Quad<float> part[squares];
-#pragma unroll
-      for (int j = 0; j < squares; j++)
-        load_from_block(part[j].at, parts + 4 * threads * j, rank);
-#pragma unroll
-      for (int j = 0; j < squares; j++)
-        c[j] += part[j];
-    }
-    arrive_at_cluster(); // awaited before the memory is used again
   }
 
   // The dropout factors of a square of two units and two rows. Two lanes share each row's draws.
@@ -69,7 +51,9 @@ template <class Plan, class C> struct Resident {
     return Activation::value(z);
   }
 
-  template <class L> static DK_INLINE void forward(const Frame<Plan> &frame, int start, int rank) {
+  template <class L>
+  static DK_INLINE void forward(const Frame<Plan> &frame, int start, Cluster &cluster) {
+    const int rank = cluster.rank;
     using S = typename Choice<is_narrow<L>, NarrowShare<L::n>, Share<L::n, chunk_rows>>::type;
     using Activation = typename L::Activation;
     constexpr bool exchanges = L::is_first && C::blocks > 1;
@@ -91,7 +75,7 @@ template <class Plan, class C> struct Resident {
       multiply_panels<Precision, C::by_groups && !is_narrow<L>, S::squares, L::n, L::k>(
           c, on_chip(L::weights), unit, on_chip(L::input), S::first_column());
       if constexpr (exchanges)
-        add_up_cluster(c);
+        cluster.template add_up<L, S>(c, Plan::rows - start);
       const Squares<L::n> outputs(on_chip(L::output), S::column(), unit);
 #pragma unroll
       for (int j = 0; j < S::squares; j++) {
@@ -143,16 +127,16 @@ template <class Plan, class C> struct Resident {
 
   // Up from `L` and down again, as far as its deltas. `at_top` makes the last layer's.
   template <class L, class... Above, class F>
-  static DK_INLINE void pass(List<L, Above...>, Model &model, const Frame<Plan> &frame, int start,
-                             F at_top) {
-    forward<L>(frame, start, model.rank);
+  static DK_INLINE void pass(List<L, Above...>, Model &model, Cluster &cluster,
+                             const Frame<Plan> &frame, int start, F at_top) {
+    forward<L>(frame, start, cluster);
     if constexpr (sizeof...(Above) == 0) {
       is_narrow<L> ? __syncwarp() : __syncthreads();
       at_top();
     } else {
       using Next = decltype(first_of(List<Above...>{}));
       publish();
-      pass(List<Above...>{}, model, frame, start, at_top);
+      pass(List<Above...>{}, model, cluster, frame, start, at_top);
       publish();
       backward<Next, L>(frame, model.rank);
       model.template accumulate<Next>();
@@ -169,6 +153,7 @@ template <class Plan, class C> struct Resident {
       data = frame.task().data;
     Model model{frame, rank};
     (model.template move<Layers, true>(), ...);
+    Cluster cluster(rank);
     __syncthreads();
 
     const auto index_at = [&](int slot, int start) {
@@ -201,16 +186,17 @@ template <class Plan, class C> struct Resident {
       const Head head(data, index);
       index = index_at(next_slot, next_start);
       Input next(data, index, rank);
-      pass(layers, model, frame.later(slot), start, [&] {
-        if constexpr (C::blocks > 1)
-          await_cluster();
+      pass(layers, model, cluster, frame.later(slot), start, [&] {
         loss += head.apply(smoothing);
         next.prefetch();
+        if (ends && C::blocks > 1)
+          model.prefetch_slots();
       });
       publish();
       next.request();
       model.template accumulate<decltype(first_of(layers))>();
       __syncthreads();
+      cluster.invite();
       if (next_slot < frame.count)
         place(next, next_slot, next_start);
       if (ends)
@@ -219,6 +205,7 @@ template <class Plan, class C> struct Resident {
     }
     __syncthreads();
     (model.template move<Layers, false>(), ...);
+    cluster.leave();
   }
 
   static DK_INLINE void run(const Frame<Plan> &frame, int block) {

@@ -102,6 +102,15 @@ template <class Plan, class C> struct ResidentModel {
       }
   }
 
+  // Many models' slots do not all stay in the L2 cache.
+  DK_INLINE void prefetch_slots() const {
+    constexpr int lines = C::squares * slots * threads / 8;
+#pragma unroll
+    for (int first = 0; first < lines; first += threads)
+      if (first + threadIdx.x < lines)
+        prefetch_line(spare(0, 0) + 32 * first + 28 * threadIdx.x);
+  }
+
   DK_INLINE void request(Quad<float> (&coming)[window][slots], int square) const {
 #pragma unroll
     for (int s = 0; s < slots; s++)
