@@ -12,8 +12,9 @@ from densekit._engines.cuda import gradients, tuning
 from densekit._engines.cuda.engine import CudaEngine
 from densekit._engines.cuda.layout import Arena
 from densekit._engines.cuda.step import StepBuilder
+from densekit._engines.places import Course
 from densekit._plan.gibbs import Recipe, marginal_plan, means_plan
-from densekit._plan.inputs import Settings
+from densekit._plan.inputs import Order, Settings
 from tests.engines.machines import Machine
 from tests.engines.problems import TOLERANCE, Problem, error
 from tests.engines.test_conformance import assert_gradients_match
@@ -276,3 +277,24 @@ def test_guard_bands_around_a_boltzmann_machine_stay_untouched(any_gpu, monkeypa
     engine = CudaEngine(machine.network, precision, device)
     assert np.isfinite(machine.train(engine).parameters).all()
     assert_bands_are_poisoned(device, engine)
+
+
+def test_queued_epochs_equal_those_run_one_at_a_time(any_gpu):
+    problem = Problem((5, 9, 3), 8, 20, optimizer="adam", settings=Settings(dropout=(0.1, 0.2)))
+    plan, rates = problem.plan("adam"), np.linspace(0.1, 0.01, 12).reshape(4, 3)
+    orders = [Order(20, np.roll(np.arange(20, dtype=np.int32), turn)) for turn in range(4)]
+    runs = []
+    for parts in ([slice(0, 3), slice(3, 4)], [slice(i, i + 1) for i in range(4)]):
+        with (
+            CudaEngine(problem.network, "float32", any_gpu) as engine,
+            problem._start(engine, "adam"),
+        ):
+            place = engine.places(plan, problem.data, 1)
+            courses = (
+                Course(problem.data, problem.settings, orders[p], 0, rates[p]) for p in parts
+            )
+            waits = [place.start({0: course}) for course in courses]
+            losses = np.concatenate([wait()[0] for wait in waits])
+            runs.append((losses.tobytes(), place.read(0).parameters.tobytes(), place.read(0).steps))
+    assert runs[0] == runs[1]
+    assert len(np.unique(losses[..., 0])) == 12

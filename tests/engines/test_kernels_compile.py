@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.floors import planned
 from benchmarks.workloads import WORKLOADS
-from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident
+from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident, sweeps, tall
 from densekit._engines.cuda.graph import LANE_KERNELS
 from densekit._engines.cuda.partner import SCALING_KERNELS
 from densekit._engines.cuda.schedule import schedule, update_schedule
@@ -37,6 +37,8 @@ def plans():
     yield training_plan(everything, 64, "adam", dropout_sites=(0, 1, 7), max_norm=True)
     yield training_plan(Network((3000, 3000, 3000), ("tanh",), "poisson"), 2048, "nesterov")
     yield training_plan(Network((9, 1), (), "logistic"), 16, None)
+    yield training_plan(Network((9, 20, 3), ("gelu",), "softmax"), 30_000, "adam")
+    yield gibbs.training_plan(Boltzmann(Units("spin", 40), Units("spin", 40)), 9, gibbs.Recipe(9))
     yield prediction_plan(Network((9, 20, 1), ("relu",), "squared"), 16)
     for case in (CASES["pooled"], CASES["tagged"], CASES["formula"]):
         model = case.model()
@@ -53,7 +55,7 @@ def plans():
 
 @pytest.mark.parametrize(
     ("arch", "precision"),
-    [(75, "float32"), (80, "tf32"), (90, "float32"), (90, "float64"), (120, "bf16")],
+    [(75, "float32"), (80, "float32"), (90, "tf32"), (90, "float64"), (120, "bf16")],
 )
 def test_every_family_compiles(arch, precision):
     target = Target(arch, 100, SHARED_KIB[arch] << 10, precision)
@@ -64,13 +66,15 @@ def test_every_family_compiles(arch, precision):
         found = resident._schedule(plan, laned, resident.Source(0, False, False, False))
         schedules += found[:1] if found else []
     phases = [
-        (s, phase) for s in schedules for phase in (s.phases if s is schedules[0] else s.step)
+        (s, phase) for s in schedules for phase in (s.phases if s is schedules[3] else s.step)
     ]
     phases = [(s, phase) for s, phase in phases if isinstance(phase, jobs.Phase)]
     families = {config.code for _, phase in phases for config in phase.walk()} - {None}
-    kinds = (vars(jobs) | vars(gibbs_jobs) | vars(mixing) | vars(resident)).values()
+    modules = jobs, gibbs_jobs, mixing, resident, sweeps, tall
+    kinds = [kind for module in modules for kind in vars(module).values()]
     known = {kind.code for kind in kinds if getattr(kind, "code", None)}
-    known -= set() if target.has_own_products else {"Product", "Chain"}
+    known -= set() if target.has_own_products else {"Product", "Chain", "Tall"}
+    known -= set() if (arch, precision) == (90, "tf32") else {"Sweeps"}
     assert families == known - (set() if arch >= 80 and "32" in precision else {"Resident"})
     sources = [ARRAY_KERNELS, LANE_KERNELS, *(phase.source(s.layout) for s, phase in phases)]
     with ThreadPoolExecutor(jit.compile_threads()) as pool:

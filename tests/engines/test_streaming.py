@@ -79,6 +79,7 @@ def test_on_the_cpu(form, order):
 @pytest.mark.parametrize("form", FORMS)
 def test_on_a_gpu(any_gpu, form, monkeypatch):
     monkeypatch.setattr(staging, "_PINNED_BYTES", 100)
+    monkeypatch.setattr(staging, "_LEAST_PIECE_BYTES", 1)
     before = any_gpu.allocated_bytes
     assert_streams_alike(
         lambda p: CudaEngine(p.network, "float32", any_gpu), form, Order(61, SOME, 5)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, final
+from typing import TYPE_CHECKING, NamedTuple
 
 from densekit._math.tallies import tally
 from densekit._plan.backprop import prediction_plan
@@ -41,6 +41,8 @@ class Places(ABC):
     """Each place holds one model's state. The engine must be holding all the data."""
 
     count: int
+    #: Whether `start` returns at once, and takes courses of several orders.
+    runs_ahead = False
 
     def __init__(self, engine: "Engine", plan: Plan) -> None:
         self.engine, self.plan = engine, plan
@@ -81,7 +83,6 @@ class Places(ABC):
         return prediction_plan(self._network, batch, len(self._network.stages) - 1)
 
 
-@final
 class OnePlace(Places):
     """Any engine's one model."""
 

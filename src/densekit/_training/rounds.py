@@ -58,9 +58,10 @@ class _Rounds:
         self._is_halted = is_halted
         self.places, self.waiting, self.seated = places, deque(loops), dict[int, Loop]()
         self._free = list(reversed(range(places.count)))
-        # For many models, the host's work would leave a GPU idle. So a round's losses are looked
-        # at only once the next has been started.
-        self._ahead, self._most = places.count > 1, places.most_steps
+        # The host's work would leave a GPU idle. So a round's losses are looked at only once the
+        # next has been started, unless one model's checkpoints must fall on their epochs.
+        self._ahead = places.runs_ahead and (places.count > 1 or loops[0].page is None)
+        self._most = places.most_steps
         self._flying: _Round | None = None
 
     def run_one(self) -> None:

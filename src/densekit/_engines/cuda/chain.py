@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 
 from densekit._engines.cuda import epilogues, jobs, tuning
-from densekit._engines.cuda.layout import Arena
-from densekit._engines.cuda.tuning import padded
+from densekit._engines.cuda.layout import Arena, Tiles
 from densekit._plan import primitives as op
 
 _MOST_LINKS = 12
@@ -29,15 +28,15 @@ def build_chain(
     builder = _Builder(arena, arena.height(forwards[-1].out))
     ups = [builder.up(p, len(forwards) - 1 - i) for i, p in enumerate(forwards)]
     scores = builder.tiles[forwards[-1].out]
-    delta = builder.fresh(head.delta) if isinstance(head, op.RowLoss) else scores
+    delta = builder.floor.fresh(head.delta) if isinstance(head, op.RowLoss) else scores
     backwards = (p for p in arena.plan.primitives if isinstance(p, op.Backward))
     downs = [builder.down(p) for p in backwards if p.layer.index in builder.weights]
     sums_bytes = max(link.parts * builder.rows * (link.n + 4) * 4 for link in (*ups, *downs))
     return jobs.Chain(
         blocks=arena.height(forwards[-1].out) // builder.rows,
-        shared_bytes=builder.size + sums_bytes,
+        shared_bytes=builder.floor.size + sums_bytes,
         rows=builder.rows,
-        sums=builder.size,
+        sums=builder.floor.size,
         copies=builder.copies,
         ups=ups,
         downs=downs,
@@ -52,30 +51,22 @@ class _Builder:
         self.arena = arena
         self.target = arena.target
         self.rows = tuning.chain_rows(height, arena.target)
-        self.size = 0
-        self.tiles: dict[op.Buffer, jobs.Tile] = {}
+        self.floor = Tiles(arena.target, self.rows)
+        self.tiles = self.floor.of
         self.weights: dict[int, jobs.Tile] = {}
         self.copies: list[jobs.Copy] = []
-
-    def _reserve(self, rows: int, stride: int, item: int) -> jobs.Tile:
-        tile = jobs.Tile(offset=self.size, stride=stride)
-        self.size += rows * stride * item
-        return tile
-
-    def fresh(self, buffer: op.Buffer) -> jobs.Tile:
-        item = self.target.real_bytes if buffer.exact else self.target.operand_bytes
-        self.tiles[buffer] = self._reserve(self.rows, padded(buffer.width) + 16 // item, item)
-        return self.tiles[buffer]
 
     def _read(self, buffer: op.Buffer) -> jobs.Tile:
         """A buffer's tile, which is copied in if the chain does not make it."""
         if buffer not in self.tiles:
-            self.copies.append(jobs.Copy(origin=self.arena.view(buffer), to=self.fresh(buffer)))
+            self.copies.append(
+                jobs.Copy(origin=self.arena.view(buffer), to=self.floor.fresh(buffer))
+            )
         return self.tiles[buffer]
 
     def up(self, p: op.Forward, links_after: int) -> jobs.Up:
         layer = self.arena.layer(p.layer)
-        weights = self._reserve(layer.fan_in, layer.fan_out + 8, self.target.operand_bytes)
+        weights = self.floor.weights(layer.fan_in, layer.fan_out)
         self.weights[layer.index] = weights
         return jobs.Up(
             n=layer.fan_out,
@@ -86,9 +77,9 @@ class _Builder:
             weights=weights,
             epilogue=epilogues.activate(p, self.arena, in_chain=True),
             origin=self.arena.weights(p.layer),
-            biases=self._reserve(1, layer.fan_out, self.target.real_bytes),
-            out=self.fresh(p.out),
-            slope=self.fresh(p.slope) if p.slope else None,
+            biases=self.floor.biases(layer.fan_out),
+            out=self.floor.fresh(p.out),
+            slope=self.floor.fresh(p.slope) if p.slope else None,
             keeps_slope=p.slope is not None,
             links_after=links_after,
         )

@@ -1,6 +1,6 @@
 """The CUDA engine: state and data on the device, and programs to run on them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, final
@@ -13,6 +13,7 @@ from densekit._engines.cuda.carried import Carried
 from densekit._engines.cuda.graph import WORKSPACE_BYTES, Memory, Program
 from densekit._engines.cuda.lanes import Lanes
 from densekit._engines.cuda.partner import DevicePartner
+from densekit._engines.cuda.place import DevicePlace
 from densekit._engines.cuda.resident import Source, path_name, resident_schedule
 from densekit._engines.cuda.schedule import schedule
 from densekit._engines.cuda.staging import DeviceLoader
@@ -58,6 +59,7 @@ class CudaEngine(Engine):
         self._gradient = Scratch(stream, "The gradient")
         self._rows = Scratch(stream, "The order of rows")
         self._numbers = Scratch(stream, "The learning rates")
+        self._losses = Scratch(stream, "The losses")
         self._results = Scratch(stream, "The results")
         self._uploaded_rows: Array | None = None
         self._carried = Carried({}, 0, stream)
@@ -82,7 +84,7 @@ class CudaEngine(Engine):
         if self._lanes:
             self._lanes.close()
         self._lanes = Lanes.open(self, plan, data, wanted) if wanted > 1 else None
-        return self._lanes or super().places(plan, data, wanted)
+        return self._lanes or DevicePlace(self, plan)
 
     @contextmanager
     def holding(self, *datasets: Dataset) -> Iterator[None]:
@@ -109,14 +111,14 @@ class CudaEngine(Engine):
         return DeviceLoader(self)
 
     def train(self, plan: Plan, data: Dataset, stretches: Sequence[Stretch]) -> list[Array]:
-        assert plan.optimizer is not None
-        results = []
-        for model, stretch in enumerate(stretches):
-            table = stretch.schedule(plan.optimizer, int(self.state.steps[model]))
-            results.append(
-                self._descend(plan, data, stretch, model, self.state.memory(model), table)
-            )
-        return results
+        return [self.start(plan, data, [each], model)() for model, each in enumerate(stretches)]
+
+    def start(
+        self, plan: Plan, data: Dataset, stretches: Sequence[Stretch], model: int = 0
+    ) -> Callable[[], Array]:
+        """Queues one model's stretches in turn, and returns what waits for all their losses."""
+        program = self._descending(plan, data)
+        return self._start(program, self.held[data], stretches, model, self.state.memory(model))
 
     def advance(self, plan: Plan, seed: int, schedule: Array) -> None:
         program = self._program(plan)
@@ -158,64 +160,58 @@ class CudaEngine(Engine):
         self.stream.fill(pointer, self.state.padded.size * self.dtype.itemsize)
         memory = self.state.memory(0)._replace(slots=pointer)
         whole = Stretch(settings, order, 0, np.zeros(ceil_div(order.count, plan.batch)))
-        return float(self._descend(plan, data, whole, 0, memory, None)[:, 0].sum())
+        losses = self._start(self._descending(plan, data), self.held[data], [whole], 0, memory)
+        return float(losses()[:, 0].sum())
 
     def update(self, program: Program, stretch: Stretch) -> float:
         """Runs a step of a program that only updates, and returns the penalty."""
-        optimizer, steps = program.schedule.arena.plan.optimizer, int(self.state.steps[0])
-        assert optimizer is not None
-        table = stretch.schedule(optimizer, steps)
-        return float(self._run(program, NO_DATA, stretch, 0, self.state.memory(0), table)[0, 1])
+        return float(self._start(program, NO_DATA, [stretch], 0, self.state.memory(0))()[0, 1])
 
     def partner(self, ranks: Ranks) -> Partner:
         return DevicePartner(self, ranks)
 
-    def _descend(
-        self,
-        plan: Plan,
-        data: Dataset,
-        stretch: Stretch,
-        model: int,
-        memory: Memory,
-        table: Array | None,
-    ) -> Array:
+    def _descending(self, plan: Plan, data: Dataset) -> Program:
         program = self._program(plan, None if plan.carried else Source.of(data))
         self.name = path_name(program.schedule)
-        return self._run(program, self.held[data], stretch, model, memory, table)
+        return program
 
-    def _run(
+    def _start(
         self,
         program: Program,
         data: bytes,
-        stretch: Stretch,
+        stretches: Sequence[Stretch],
         model: int,
         memory: Memory,
-        table: Array | None,
-    ) -> Array:
-        plan = program.schedule.arena.plan
-        losses = np.empty((len(stretch.rates), 2))
-        dropout = stretch.settings.dropout
-        numbers = self._numbers.put(np.append(dropout, () if table is None else table))
-        results = self._results.reserve(losses.nbytes)
-        task = pack_task(
-            data,
-            stretch.order,
-            stretch.settings,
-            rows=self._order_rows(stretch.order),
-            batch=plan.batch,
-            group=plan.group,
-            first=stretch.first,
-            steps_done=int(self.state.steps[model]),
-            dropout=numbers,
-            schedule=0 if table is None else numbers + 8 * len(dropout),
-            losses=results,
-            texture=self.texture(plan),
-        )
+    ) -> Callable[[], Array]:
+        """The stretches share their settings."""
+        plan, settings = program.schedule.arena.plan, stretches[0].settings
+        before, rates = int(self.state.steps[model]), np.hstack([s.rates for s in stretches])
+        table = np.empty(0)
+        if plan.optimizer is not None:
+            table = replace(stretches[0], rates=rates).schedule(plan.optimizer, before)
+        dropout = self._numbers.put(np.append(settings.dropout, table))
+        losses, done = self._losses.reserve(16 * len(rates)), 0
         self._carried.lend(program, model)
-        if table is not None:  # counted first, as a Ctrl-C cannot take back what has been launched
-            self.state.steps[model] += len(table)
-        program.run(memory, task, len(losses))
-        return self.stream.download(losses, results)
+        for stretch in stretches:
+            task = pack_task(
+                data,
+                stretch.order,
+                settings,
+                rows=self._order_rows(stretch.order),
+                batch=plan.batch,
+                group=plan.group,
+                first=stretch.first,
+                steps_done=before + done,
+                dropout=dropout,
+                schedule=table.size and dropout + 8 * len(settings.dropout) + 16 * done,
+                losses=losses + 16 * done,
+                texture=self.texture(plan),
+            )
+            done += len(stretch.rates)
+            if table.size:  # counted first, as a Ctrl-C cannot take back what has been launched
+                self.state.steps[model] = before + done
+            program.run(memory, task, len(stretch.rates))
+        return lambda: self.stream.download(np.empty((done, 2)), losses)
 
     def forward(
         self,

@@ -1,18 +1,38 @@
 """Fuses the primitives of a Boltzmann machine into kernels.
 
 Half a sweep is one kernel: product, bias, mean and draw. Softmax units and tallies need whole rows,
-and so a second kernel. One more makes the gradient and the update, after one that centres.
+and so a second kernel. A long run of half sweeps of few chains is one kernel, where clusters can
+hold the weights. One more makes the gradient and the update, after one that centres.
 """
 
 from dataclasses import replace
+from itertools import pairwise, zip_longest
 from typing import Any
 
-from densekit._engines.cuda import gibbs_jobs, jobs, lookup, tuning
+from densekit._engines.cuda import gibbs_jobs, jobs, lookup, sweeps, tuning
 from densekit._engines.cuda.layout import Arena, parameters_name
 from densekit._engines.cuda.step import Schedule, StepBuilder
 from densekit._engines.cuda.tuning import GRAIN, WARPS, Target, padded
 from densekit._plan import primitives as op
 from densekit._plan.boltzmann import Boltzmann, Side
+
+
+def _chained(
+    primitives: tuple[op.Primitive, ...], before: op.Draw | None
+) -> list[tuple[op.Propagate, op.Draw]]:
+    """Their half sweeps, if each draws lone units from the sample before it. Otherwise none."""
+    pairs = []
+    for propagate, draw in zip_longest(primitives[::2], primitives[1::2]):
+        if not (isinstance(propagate, op.Propagate) and isinstance(draw, op.Draw)):
+            return []
+        if _needs_rows(draw) or (before and before.sample != propagate.given):
+            return []
+        pairs.append((propagate, before := draw))
+    return pairs
+
+
+def _needs_rows(p: op.Draw) -> bool:
+    return p.tally is not None or p.side.units.kind == "softmax"
 
 
 class GibbsScheduler:
@@ -35,7 +55,12 @@ class GibbsScheduler:
         return self.step.finish(marks=self.contrast is not None)
 
     def _schedule(self, primitives: tuple[op.Primitive, ...]) -> None:
-        for p, following in zip(primitives, (*primitives[1:], None), strict=True):
+        fused_until = 0
+        for place, (p, following) in enumerate(pairwise((*primitives, None))):
+            if place >= fused_until and primitives is self.plan.primitives:
+                fused_until = place + self._sweeps(primitives[place:])
+            if place < fused_until:
+                continue
             match p, following:
                 case op.Propagate() as propagate, op.Draw() as draw:
                     self._half_sweep(propagate, draw)
@@ -51,6 +76,35 @@ class GibbsScheduler:
                     self._marginal(marginal)
                 case op.Output() as output, _:
                     self.step.emit([self.step.output(output)], set())
+
+    def _sweeps(self, primitives: tuple[op.Primitive, ...]) -> int:
+        """Makes one kernel of the half sweeps at the start, if that pays. Returns what it took."""
+        runs, pairs, taken = list[sweeps.Run](), list[tuple[op.Propagate, op.Draw]](), 0
+        while taken < len(primitives):
+            p = primitives[taken]
+            body = p.body if isinstance(p, op.Repeat) else primitives[taken : taken + 2]
+            more = _chained(body, pairs[-1][1] if pairs else None)
+            if not more:
+                break
+            pairs += more
+            halves = [sweeps.Half(epilogue=self._draw(draw)) for _, draw in more]
+            runs.append(sweeps.Run(count=p.count if isinstance(p, op.Repeat) else 1, halves=halves))
+            taken += 1 if isinstance(p, op.Repeat) else 2
+        if len(pairs) < 2:
+            return 0
+        if runs[-1].count > 1:  # the last turn sends nothing, so it is code of its own
+            runs[-1].count -= 1
+            sites = 2 * runs[-1].count
+            moved = (replace(h.epilogue, site=h.epilogue.site + sites) for h in runs[-1].halves)
+            halves = [sweeps.Half(epilogue=draw) for draw in moved]
+            runs.append(sweeps.Run(count=1, halves=halves))
+        job = sweeps.build_sweeps(runs, self._operands(pairs[0][0]), self.arena.target)
+        if job is None:
+            return 0
+        draws = [half.epilogue for run in runs for half in run.halves]
+        writes = {view.name for draw in draws for view in (draw.sample, draw.mean) if view}
+        self.step.launches.append(jobs.Phase(jobs=[job], writes=writes, cluster=job.cluster))
+        return taken
 
     def _side(self, side: Side) -> gibbs_jobs.Side:
         units = side.units
@@ -87,9 +141,9 @@ class GibbsScheduler:
 
     def _half_sweep(self, propagate: op.Propagate, p: op.Draw) -> None:
         operands, draw = self._operands(propagate), self._draw(p)
-        large, by_rows = self.step.is_large(operands), p.tally or p.side.units.kind == "softmax"
+        large = self.step.is_large(operands)
         job: jobs.Job
-        if by_rows:
+        if _needs_rows(p):
             if large:
                 out = self.arena.view(p.inputs)
                 self.step.launches.append(jobs.LibraryProduct(**vars(operands), out=out))

@@ -66,6 +66,23 @@ class Gradients:
         work += [job for p in ready for job in self._bias(p)]
         self.step.emit(work, {parameters_name(p.layer) for p in ready})
 
+    def add_up(
+        self, layer: Layer, count: int, weights: jobs.View, biases: jobs.View
+    ) -> list[jobs.Job]:
+        """The jobs that sum and use `count` parts of a layer's gradient, a row each."""
+        wide = self.arena.layer(layer)
+        return [
+            self._column_sums(layer, offset, count, parts, is_weight=parts is weights)
+            for offset, parts in ((wide.offset, weights), (wide.bias_span.start, biases))
+        ]
+
+    def _column_sums(
+        self, layer: Layer, offset: int, rows: int, source: jobs.View, *, is_weight: bool = False
+    ) -> jobs.Job:
+        use = self._use_gradient(layer, offset, is_weight=is_weight)
+        strips = self.step.strips(source.ld, 64 if is_weight else 32)
+        return self._counted(jobs.ColumnSums(**strips, m=rows, delta=replace(source), epilogue=use))
+
     def _counted(self, job: jobs.Job) -> jobs.Job:
         """Gives each of a job's blocks a part of the penalty, if it has one to report."""
         for update in job.walk():
@@ -155,6 +172,4 @@ class Gradients:
             (self.arena.height(p.delta), self.arena.view(p.delta)),
         )
         rows, source = self.slabs.get(p.delta, whole)
-        use = self._use_gradient(p.layer, layer.bias_span.start, is_weight=False)
-        job = jobs.ColumnSums(**self.step.strips(layer.fan_out), m=rows, delta=source, epilogue=use)
-        return [self._counted(job)]
+        return [self._column_sums(p.layer, layer.bias_span.start, rows, source)]

@@ -107,7 +107,8 @@ class Program:
                 kernel, blocks, phase.shared_bytes, frame, overlap=overlap, lanes=self._lanes
             )
 
-        launch(schedule.begin, steps)
+        for phase in schedule.begin:
+            launch(phase, steps * phase.blocks)
         if schedule.gather:
             launch(schedule.gather, schedule.gather.blocks)
         # A kernel may start early only after the kernel that the schedule expects before it.

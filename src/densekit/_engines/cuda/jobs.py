@@ -119,6 +119,7 @@ class Gate(Reader):
     activation: str
     gates: View | None
     out: View
+    stores_out: bool = True
 
 
 @dataclass(kw_only=True)
@@ -153,12 +154,15 @@ class Output(Config):
     loss: str | Formula
     width: int
     group: int
+    #: How many of a warp's share a row.
+    lanes: int = 32
 
 
 @dataclass(kw_only=True)
 class RowLoss(Output):
     code = "RowLoss"
     delta: View
+    stores_delta: bool = True
 
 
 @dataclass(kw_only=True)
@@ -170,6 +174,15 @@ class Job(Config):
 @dataclass(kw_only=True)
 class Begin(Job):
     code = "Begin"
+    #: The blocks of `NumberRows` for each step, if it runs, and where they leave their weights.
+    parts: int = 0
+    weights: int = 0
+
+
+@dataclass(kw_only=True)
+class NumberRows(Job):
+    code = "NumberRows"
+    weights: int
 
 
 @dataclass(kw_only=True)
@@ -185,6 +198,7 @@ class Gather(Job):
     site: int
     coin: int
     marks: bool
+    lanes: int
     quads: int
     ahead: int
 
@@ -336,8 +350,8 @@ class Phase(Config):
     jobs: list[Job]
     writes: set[str] = field(default_factory=set, metadata={"host_only": True})
     blocks_per_sm: int = 1
-    #: Whether its blocks, if there are several, are one cluster.
-    clustered: bool = False
+    #: The blocks in each of its clusters.
+    cluster: int = 1
 
     @property
     def blocks(self) -> int:
@@ -348,7 +362,7 @@ class Phase(Config):
         return max(job.shared_bytes for job in self.jobs)
 
     def source(self, layout: Layout) -> str:
-        cluster = f"__cluster_dims__({self.blocks}, 1, 1)" * (self.clustered and self.blocks > 1)
+        cluster = f"__cluster_dims__({self.cluster}, 1, 1)" * (self.cluster > 1)
         lines = [
             f'#include "cuda/{"placed" if layout.placed else "jobs"}.cuh"',
             *_struct("Plan", layout),

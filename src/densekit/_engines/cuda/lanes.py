@@ -35,6 +35,7 @@ _ROUND_SECONDS, _ROUND_STEPS = 0.25, 1 << 20
 @final
 class Lanes(Places):
     engine: "CudaEngine"
+    runs_ahead = True
 
     @classmethod
     def open(cls, engine: "CudaEngine", plan: Plan, data: Dataset, wanted: int) -> "Lanes | None":
@@ -45,7 +46,7 @@ class Lanes(Places):
             return None
         training = training or schedule(plan, target.shared_by(wanted))
         state = engine.state.bytes_for(training.layout.slots)
-        blocks = training.phases[1].blocks if training.resident else 0
+        blocks = training.phases[-2].blocks if training.resident else 0
         scoring = 4 * _SCORING_BATCH * 2 * sum(tuning.padded(n) for n in plan.network.widths)
         room = (engine.device.free_bytes() - 2 * _SCORES_BYTES) * 3 // 4
         fitting = room // (state + training.arena.size + scoring)

@@ -132,6 +132,31 @@ class Arena:
         )
 
 
+class Tiles:
+    """Hands out shared memory to a job that has that many `rows` of each buffer there."""
+
+    def __init__(self, target: Target, rows: int) -> None:
+        self._target, self._rows = target, rows
+        self.size = 0
+        self.of: dict[op.Buffer, jobs.Tile] = {}
+
+    def _reserve(self, rows: int, stride: int, item: int) -> jobs.Tile:
+        tile = jobs.Tile(offset=self.size, stride=stride)
+        self.size += rows * stride * item
+        return tile
+
+    def fresh(self, buffer: op.Buffer) -> jobs.Tile:
+        item = self._target.real_bytes if buffer.exact else self._target.operand_bytes
+        self.of[buffer] = self._reserve(self._rows, padded(buffer.width) + 16 // item, item)
+        return self.of[buffer]
+
+    def weights(self, fan_in: int, fan_out: int) -> jobs.Tile:
+        return self._reserve(fan_in, fan_out + 8, self._target.operand_bytes)
+
+    def biases(self, count: int) -> jobs.Tile:
+        return self._reserve(1, count, self._target.real_bytes)
+
+
 def parameters_name(layer: Layer) -> str:
     """What jobs call a layer's parameters and slots, when they say what they read and write."""
     return f"layer{layer.index}"

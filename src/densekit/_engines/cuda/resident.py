@@ -134,7 +134,7 @@ def _schedule(plan: op.Plan, target: Target, source: Source) -> tuple[Schedule, 
             break
         if job.squares <= _MOST_SQUARES and _lay_out(job, arena):
             step = StepBuilder(arena)
-            step.launches.append(jobs.Phase(jobs=[job], clustered=True))
+            step.launches.append(jobs.Phase(jobs=[job], cluster=blocks))
             return step.finish(penalty_parts=WARPS * blocks, resident=True), job
     return None
 

@@ -2,7 +2,8 @@
 
 A network's step becomes: a kernel for each wide forward product; one for the narrow layers, the
 loss and their backward pass, which also gathers the next batch; one for each wide backward product;
-and one for the gradients and updates that are left. No GPU is needed to work this out.
+and one for the gradients and updates that are left. A narrow network on a tall batch needs only
+two: its whole pass, and the updates. No GPU is needed to work this out.
 """
 
 from functools import lru_cache
@@ -16,6 +17,7 @@ from densekit._engines.cuda.gradients import Gradients
 from densekit._engines.cuda.layout import Arena, parameters_name
 from densekit._engines.cuda.mixing import mixing_job
 from densekit._engines.cuda.step import Schedule, StepBuilder
+from densekit._engines.cuda.tall import Tall, build_tall
 from densekit._engines.cuda.tuning import Target
 from densekit._plan import primitives as op
 from densekit._plan.boltzmann import Boltzmann
@@ -56,7 +58,28 @@ class _Scheduler:
         self.arena = Arena(plan, target)
         self.step = StepBuilder(self.arena)
         self.gradients = Gradients(self.step, self.arena)
+        if job := build_tall(self.arena):
+            self._tall(job)
+        else:
+            self._by_layers()
+        _limit_norms(self.step)
 
+    def _tall(self, job: Tall) -> None:
+        parts = [(layer.weight_parts, layer.bias_parts) for layer in job.layers]
+        self.step.loss_parts = job.blocks * tuning.WARPS
+        writes = {view.name for views in parts for view in views}
+        self.step.launches.append(jobs.Phase(jobs=[job], writes=writes))
+        layers = [p.layer for p in self.plan.primitives if isinstance(p, op.Forward)]
+        sums = [
+            summing
+            for layer, views in zip(layers, parts, strict=True)
+            for summing in self.gradients.add_up(layer, job.blocks, *views)
+        ]
+        gather = self.step.gather(ahead=1)
+        self.step.emit([gather, *sums], {gather.out.name, *map(parameters_name, layers)})
+
+    def _by_layers(self) -> None:
+        plan = self.plan
         place, head = next(
             (i, p) for i, p in enumerate(plan.primitives) if isinstance(p, op.RowLoss | op.Output)
         )
@@ -71,7 +94,6 @@ class _Scheduler:
             if not (isinstance(p, op.Backward) and any(p.layer == q.layer for q in chained)):
                 self._run(p)
         self.gradients.finish()
-        _limit_norms(self.step)
 
     def finish(self) -> Schedule:
         return self.step.finish(penalty_parts=self.gradients.penalty_parts)

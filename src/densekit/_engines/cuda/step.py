@@ -25,7 +25,7 @@ class Schedule:
     arena: Arena
     layout: jobs.Layout
     steps_per_graph: int
-    begin: jobs.Phase
+    begin: list[jobs.Phase]
     gather: jobs.Phase | None
     step: list[Launch]
     end: jobs.Phase
@@ -33,7 +33,7 @@ class Schedule:
 
     @property
     def phases(self) -> list[jobs.Phase]:
-        launches = [self.begin, self.gather, *_distinct(self.step), self.end]
+        launches = [*self.begin, self.gather, *_distinct(self.step), self.end]
         return [launch for launch in launches if isinstance(launch, jobs.Phase)]
 
     @property
@@ -52,6 +52,8 @@ class StepBuilder:
         self.arena, self.target = arena, arena.target
         self.training = not any(isinstance(p, op.Output) for p in arena.plan.primitives)
         self.launches: list[Launch] = []
+        #: The parts in which a step's loss is reported, if that is not one for each row.
+        self.loss_parts = 0
 
     def emit(self, work: list[jobs.Job], writes: set[str]) -> None:
         if work:
@@ -69,14 +71,17 @@ class StepBuilder:
     def gather(self, ahead: int, *, marks: bool = False) -> jobs.Gather:
         p = next(p for p in self.arena.plan.primitives if isinstance(p, op.Gather))
         columns = padded(p.out.width)
-        quads = min(4, ceil_div(columns, 128))
+        lanes, quads = tuning.gather_split(self.arena.rows, columns, self.target)
         return jobs.Gather(
-            blocks=self.arena.rows * ceil_div(columns, 128 * quads) // WARPS,
+            blocks=ceil_div(
+                self.arena.rows * ceil_div(columns, 4 * lanes * quads) * lanes, THREADS
+            ),
             out=self.arena.view(p.out),
             width=p.out.width,
             site=-1 if p.site is None else p.site,
             coin=-1 if p.coin is None else p.coin,
             marks=marks,
+            lanes=lanes,
             quads=quads,
             ahead=ahead,
         )
@@ -85,6 +90,7 @@ class StepBuilder:
         """Adds the gather to the kernel with the least shared memory, of those that run once."""
         runs = Counter(map(id, self.launches))
         once = [p for p in self.launches if isinstance(p, jobs.Phase) and runs[id(p)] == 1]
+        once = [p for p in once if p.cluster == 1]
         phase = min(once, key=lambda p: p.shared_bytes * (p.blocks + gather.blocks))
         phase.jobs.append(gather)
         phase.writes.add(gather.out.name)
@@ -154,6 +160,16 @@ class StepBuilder:
                 if isinstance(reader, jobs.Reader) and id(launch) in written:
                     reader.early = reader.name not in written[id(launch)]
 
+    def _begin(self, steps: int) -> list[jobs.Phase]:
+        work: list[jobs.Job] = [jobs.Begin(blocks=1)]
+        if parts := tuning.numbering_parts(self.arena.rows):
+            weights = self.arena.reserve(8 * steps * parts)
+            work = [
+                jobs.NumberRows(blocks=parts, weights=weights),
+                jobs.Begin(blocks=1, parts=parts, weights=weights),
+            ]
+        return [jobs.Phase(jobs=[job]) for job in work]
+
     def finish(
         self, *, penalty_parts: int = 0, marks: bool = False, resident: bool = False
     ) -> Schedule:
@@ -171,11 +187,11 @@ class StepBuilder:
         optimizer, gather = arena.plan.optimizer, None
         if isinstance(primitives[0], op.Gather) and not resident:
             gather = jobs.Phase(jobs=[self.gather(ahead=0, marks=marks)])
-        task = reserve(TASK_BYTES + 16)
+        begin, task = self._begin(steps), reserve(TASK_BYTES + 16)
         layout = jobs.Layout(
             precision=self.target.precision,
             rows=rows,
-            loss_rows=WARPS if resident else loss_rows,
+            loss_rows=WARPS if resident else self.loss_parts or loss_rows,
             size=arena.network.size,
             slots=OPTIMIZERS[optimizer].slots if optimizer else 0,
             lane_bytes=0,
@@ -195,5 +211,5 @@ class StepBuilder:
             placed=arena.plan.placed,
         )
         layout.lane_bytes = arena.size * self.target.laned
-        begin, end = jobs.Phase(jobs=[jobs.Begin(blocks=1)]), jobs.Phase(jobs=[jobs.End(blocks=1)])
+        end = jobs.Phase(jobs=[jobs.End(blocks=1)])
         return Schedule(arena, layout, steps, begin, gather, self.launches, end, resident)

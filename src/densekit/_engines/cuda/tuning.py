@@ -216,12 +216,44 @@ def slab_rows(rows: int) -> int | None:
     return None if rows <= 1024 else padded(ceil_div(rows, 64), 128)
 
 
+def tall_pays(rows: int) -> bool:
+    """Whether a narrow network's gradient is better shared out by rows than by tiles of it."""
+    return rows > 1024
+
+
+def numbering_parts(rows: int) -> int:
+    """The blocks that find one step's rows, or 0 if the block that begins the step can."""
+    return ceil_div(rows, 512) if rows > 2048 else 0
+
+
+def gather_split(rows: int, columns: int, target: Target) -> tuple[int, int]:
+    """The lanes that share a stretch of a row, and the quads that each takes."""
+    lanes = 32
+    while lanes > 2 and 8 * lanes >= columns and rows * lanes > THREADS * target.sms:
+        lanes //= 2
+    return lanes, min(4, ceil_div(columns, 4 * lanes))
+
+
 def softmax_span(units: int, levels: int, target: Target) -> tuple[int, int]:
     """How many softmax units a block takes at a time, and the shared memory for twice that."""
     unit_bytes = 2 * levels * target.real_bytes
     least = GRAIN // math.gcd(levels, GRAIN)  # so that a span ends on a tile's edge
     span = min(THREADS, padded(units), max(least, (32 << 10) // unit_bytes // least * least))
     return span, span * unit_bytes
+
+
+def sweeps_ns(halves: int, shape: Shape, cluster: int, rows: int, target: Target) -> float:
+    """That many half sweeps of a product's shape, where each cluster has `rows` chains."""
+    weight_bytes = shape.n * shape.k * target.operand_bytes / cluster
+    half = 450 + rows * ((shape.n + shape.k) / 100 + weight_bytes / 6000)
+    # A cluster lies within one of the chip's groups of SMs, so some SMs are left over.
+    waves = ceil_div(shape.m // rows, max(1, target.sms * 11 // 12 // cluster))
+    return waves * (2500 + 2 * weight_bytes / 40 + halves * half)
+
+
+def sweeps_pay(time: float, halves: int, shape: Shape, target: Target) -> bool:
+    """Whether that time is less than a kernel for each half sweep would take."""
+    return time < halves * (1500 + _estimate([shape], choose_tiles([shape], target), target))
 
 
 def resident_ns(

@@ -14,9 +14,8 @@ template <class Plan, class C> struct Chain {
   using Precision = typename Plan::Precision;
   using T = typename Precision::Operand;
 
-  // A matrix in shared memory, at `Tile::offset`, with `Tile::stride` elements to a row.
   template <class Tile, class Element = T> static DK_INLINE Element *tile(int row = 0) {
-    return reinterpret_cast<Element *>(shared_memory() + Tile::offset) + row * Tile::stride;
+    return tile_at<Tile, Element>(row);
   }
 
   template <class Copy> static DK_INLINE void request_rows(const Frame<Plan> &frame, int row0) {

@@ -91,7 +91,8 @@ template <class Plan, class C> struct Draw {
     return z;
   }
 
-  DK_INLINE void apply(int row, int column, Quad<Real> inputs, Fetched f) {
+  // Returns the sample.
+  DK_INLINE Quad<Real> apply(int row, int column, Quad<Real> inputs, Fetched f) {
     const Quad<Real> z = tempered(row, column, inputs, f);
     Quad<Real> mean, sample = {};
 #pragma unroll
@@ -106,11 +107,11 @@ template <class Plan, class C> struct Draw {
       if constexpr (C::has_sample)
         sample[i] = Unit::draw(z[i], mean[i], f.uniforms[i]);
     }
-    keep(row, column, inputs, mean, sample, f);
+    return keep(row, column, inputs, mean, sample, f);
   }
 
-  DK_INLINE void keep(int row, int column, const Quad<Real> &inputs, Quad<Real> mean,
-                      Quad<Real> sample, const Fetched &f) {
+  DK_INLINE Quad<Real> keep(int row, int column, const Quad<Real> &inputs, Quad<Real> mean,
+                            Quad<Real> sample, const Fetched &f) {
     if constexpr (C::has_total) {
       Quad<Real> total = fetch(frame.template view<typename C::Total>(row, column));
       total += mean;
@@ -131,7 +132,7 @@ template <class Plan, class C> struct Draw {
                                             step.before(), step.after());
     }
     if constexpr (C::has_sample)
-      write<typename C::Sample, C::marks_sample>(row, column, sample, 1);
+      sample = write<typename C::Sample, C::marks_sample>(row, column, sample, 1);
     if constexpr (C::has_mean) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
@@ -142,11 +143,12 @@ template <class Plan, class C> struct Draw {
       }
       write<typename C::Mean, C::sign != 0>(row, column, mean, f.weight);
     }
+    return sample;
   }
 
   // Padding stays zero. A row of a stack has its mark after it; learning.cuh says why.
   template <class View, bool marks>
-  DK_INLINE void write(int row, int column, Quad<Real> values, Real mark) const {
+  DK_INLINE Quad<Real> write(int row, int column, Quad<Real> values, Real mark) const {
     using Precision = typename Plan::Precision;
 #pragma unroll
     for (int i = 0; i < 4; i++)
@@ -155,6 +157,7 @@ template <class Plan, class C> struct Draw {
           View::exact ? values : as_operand<Precision>(values));
     if (marks && column == 0)
       store(frame.template view<View>(row, columns), as_operand<Precision>(Quad<Real>{{mark}}));
+    return values;
   }
 
   DK_INLINE void finish(int) const {}

@@ -81,7 +81,8 @@ template <class Plan, class C> struct Gate {
     for (int i = 0; i < 4; i++)
       sum[i] *= C::Activation::slope(gates[i]);
     sum = as_operand<typename Plan::Precision>(sum);
-    store(frame.template view<typename C::Out>(row, column), sum);
+    if constexpr (C::stores_out)
+      store(frame.template view<typename C::Out>(row, column), sum);
     return sum;
   }
 

@@ -1,7 +1,7 @@
 // Makes one batch dense, scaled, dropped out and padded, whatever form the data is in.
 //
-// A warp takes up to 512 columns of one row. With `ahead` set, the job fills the next step's copy
-// of the input beside the current step's work, so no step waits for it.
+// Each `C::lanes` lanes take up to four quads of one row apiece. With `ahead` set, the job fills
+// the next step's copy of the input beside the current step's work, so no step waits for it.
 #pragma once
 #include "cuda/frame.cuh"
 
@@ -10,7 +10,8 @@ namespace dk {
 template <class Plan, class C> struct Gather {
   using Real = typename Frame<Plan>::Real;
   static constexpr int columns = padded(C::width);
-  static constexpr int span = 128 * C::quads, segments = ceil_div(columns, span);
+  static constexpr int stride = 4 * C::lanes, span = stride * C::quads,
+                       segments = ceil_div(columns, span);
 
   template <class S>
   static DK_INLINE Quad<S> read_dense(const Data &data, const S *values, int row, int column) {
@@ -52,14 +53,14 @@ template <class Plan, class C> struct Gather {
       Quad<S> raw[group];
 #pragma unroll
       for (int q = q0; q < q0 + group && q < C::quads; q++)
-        if (const int column = first + 128 * q; column < C::width)
+        if (const int column = first + stride * q; column < C::width)
           raw[q - q0] = data.row_starts ? read_sparse(data, values, row, column)
                                         : read_dense(data, values, row, column);
 #pragma unroll
       for (int q = q0; q < q0 + group && q < C::quads; q++)
 #pragma unroll
         for (int i = 0; i < 4; i++)
-          if (const int column = first + 128 * q + i; column < C::width) {
+          if (const int column = first + stride * q + i; column < C::width) {
             const S value = raw[q - q0][i];
             out[q][i] = data.shift ? data.scaled<Real>(value, column) : Real(value);
           }
@@ -68,9 +69,9 @@ template <class Plan, class C> struct Gather {
 
   static DK_INLINE void run(const Frame<Plan> &now, int block) {
     const Frame<Plan> frame = now.later(C::ahead);
-    const int unit = block * warps + warp();
-    const int row = unit / segments, first = unit % segments * span + 4 * lane();
-    const bool active = frame.slot < frame.count;
+    const int unit = block * (threads / C::lanes) + threadIdx.x / C::lanes;
+    const int row = unit / segments, first = unit % segments * span + lane() % C::lanes * 4;
+    const bool active = frame.slot < frame.count && (C::lanes == 32 || row < Plan::rows);
     Quad<Real> values[C::quads] = {};
     if (const int index = active ? frame.indices()[row] : -1; index >= 0) {
       const Data &data = frame.task().data;
@@ -79,7 +80,7 @@ template <class Plan, class C> struct Gather {
         const Dropout<Real> dropout = frame.dropout(C::site);
 #pragma unroll
         for (int q = 0; q < C::quads; q++) {
-          const Words draws = dropout.draws(row, first / 4 + 32 * q);
+          const Words draws = dropout.draws(row, first / 4 + C::lanes * q);
 #pragma unroll
           for (int i = 0; i < 4; i++)
             values[q][i] *= dropout.factor(draws.at[i]);
@@ -90,7 +91,7 @@ template <class Plan, class C> struct Gather {
         coins.site += C::coin;
 #pragma unroll
         for (int q = 0; q < C::quads; q++) {
-          const Words draws = coins.draws(row, first / 4 + 32 * q);
+          const Words draws = coins.draws(row, first / 4 + C::lanes * q);
 #pragma unroll
           for (int i = 0; i < 4; i++)
             values[q][i] = uniform<Real>(draws.at[i]) < values[q][i];
@@ -100,7 +101,7 @@ template <class Plan, class C> struct Gather {
     await_previous_kernel();
 #pragma unroll
     for (int q = 0; q < C::quads; q++)
-      if (const int column = first + 128 * q; active && column < columns)
+      if (const int column = first + stride * q; active && column < columns)
         store(frame.template view<typename C::Out>(row, column),
               C::Out::exact ? values[q] : as_operand<typename Plan::Precision>(values[q]));
     if (C::marks && active && first == 0) // as learning.cuh describes

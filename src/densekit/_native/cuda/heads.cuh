@@ -1,4 +1,5 @@
-// What a warp does with one row of scores: take its loss, or hand it to the caller.
+// What `C::lanes` lanes of a warp do with one row of scores: take its loss, or hand it to the
+// caller.
 //
 // A head's constructor reads only the task's data, so it may come before `await_previous_kernel`.
 #pragma once
@@ -8,8 +9,13 @@
 namespace dk {
 
 // A row of `width` scores. If the loss normalises, each is read less their log-sum-exp.
-template <class Loss, int width, class Real> struct Scores {
-  static constexpr int lanes = ceil_div(width, 4);
+template <class C, class Real> struct Scores {
+  using Loss = typename C::Loss;
+  static constexpr int width = C::width, stride = 4 * C::lanes;
+  // Those that have any scores.
+  static constexpr int lanes = width < stride ? ceil_div(width, 4) : C::lanes;
+  static DK_INLINE int first_column() { return lane() % C::lanes * 4; }
+
   const Real *row;
   Real largest = 0, log_sum = 0;
 
@@ -33,8 +39,8 @@ template <class Loss, int width, class Real> struct Scores {
 
   template <class F> DK_INLINE void each(F f) const {
 #pragma unroll 4
-    for (int first = 0; first < width; first += 128)
-      if (const int column = first + 4 * lane(); column < width) {
+    for (int first = 0; first < width; first += stride)
+      if (const int column = first + first_column(); column < width) {
         const Quad<Real> q = quad(column);
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -48,6 +54,7 @@ template <class Plan, class C> struct RowLoss {
   using Real = typename Frame<Plan>::Real;
   using Operand = typename Frame<Plan>::Operand;
   using Loss = typename C::Loss;
+  using Row = Scores<C, Real>;
 
   int row, label = -1;
   const Real *targets = nullptr;
@@ -66,7 +73,7 @@ template <class Plan, class C> struct RowLoss {
       else
         targets = static_cast<const Real *>(data.y) + index * i64(C::width);
     }
-    first_targets = read_targets(4 * lane());
+    first_targets = read_targets(Row::first_column());
   }
 
   DK_INLINE Quad<Real> read_targets(int column) const {
@@ -81,13 +88,12 @@ template <class Plan, class C> struct RowLoss {
     return y;
   }
 
-  // Writes the row's delta to global memory, and to `copy` if that is given.
-  DK_INLINE void apply(const Frame<Plan> &frame, const Real *raw, Operand *copy) const {
-    using Row = Scores<Loss, C::width, Real>;
+  // Writes the row's delta, also to `copy` if that is given. Returns this lane's part of its loss.
+  DK_INLINE Real take(const Frame<Plan> &frame, const Real *raw, Operand *copy) const {
     const Row scores(raw);
     Real loss = 0, slopes = 0;
     if constexpr (Loss::is_formula && Loss::normalises) {
-      for (int column = 4 * lane(); column < C::width; column += 128) {
+      for (int column = Row::first_column(); column < C::width; column += Row::stride) {
         const Quad<Real> q = scores.quad(column), y = read_targets(column);
 #pragma unroll
         for (int i = 0; i < 4; i++)
@@ -96,8 +102,8 @@ template <class Plan, class C> struct RowLoss {
       slopes = warp_sum<Row::lanes>(slopes);
     }
 #pragma unroll 2
-    for (int first = 0; first < C::Delta::ld; first += 128)
-      if (const int column = first + 4 * lane(); column < C::Delta::ld) {
+    for (int first = 0; first < C::Delta::ld; first += Row::stride)
+      if (const int column = first + Row::first_column(); column < C::Delta::ld) {
         const Quad<Real> q = scores.quad(column);
         const Quad<Real> y = first || Loss::takes_labels ? read_targets(column) : first_targets;
         Quad<Real> delta = {};
@@ -113,13 +119,18 @@ template <class Plan, class C> struct RowLoss {
               delta[i] = (Loss::mean(q[i]) - target) * weight;
           }
         delta = as_operand<typename Plan::Precision>(delta);
-        store(frame.template view<typename C::Delta>(row, column), delta);
+        if constexpr (C::stores_delta)
+          store(frame.template view<typename C::Delta>(row, column), delta);
         if (copy)
           store(copy + column, delta);
       }
-    loss = warp_sum<Row::lanes>(loss);
-    if (lane() == 0)
-      frame.row_losses()[row] = loss * weight;
+    return loss * weight;
+  }
+
+  DK_INLINE void apply(const Frame<Plan> &frame, const Real *raw, Operand *copy) const {
+    const Real loss = warp_sum<Row::lanes>(take(frame, raw, copy));
+    if (Row::first_column() == 0)
+      frame.row_losses()[row] = loss;
   }
 };
 
@@ -140,8 +151,8 @@ template <class Plan, class C> struct Output {
   }
 
   DK_INLINE void apply(const Frame<Plan> &, const Real *raw, void *) const {
-    const Scores<typename C::Loss, C::width, Real> scores(raw);
-    for (int column = 4 * lane(); out && column < C::width; column += 128) {
+    const Scores<C, Real> scores(raw);
+    for (int column = scores.first_column(); out && column < C::width; column += scores.stride) {
       const Quad<Real> q = scores.quad(column);
 #pragma unroll
       for (int i = 0; i < 4; i++)

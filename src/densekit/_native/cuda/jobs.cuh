@@ -10,4 +10,6 @@
 #include "cuda/product.cuh"
 #include "cuda/resident.cuh"
 #include "cuda/steps.cuh"
+#include "cuda/sweeps.cuh"
 #include "cuda/tables.cuh"
+#include "cuda/tall.cuh"

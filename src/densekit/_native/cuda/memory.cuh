@@ -130,6 +130,11 @@ template <class Precision, class Real> DK_INLINE Quad<Real> as_operand(Quad<Real
   return q;
 }
 
+// A row of a matrix in shared memory, at `Tile::offset`, with `Tile::stride` elements to a row.
+template <class Tile, class T> DK_INLINE T *tile_at(int row = 0) {
+  return reinterpret_cast<T *>(shared_memory() + Tile::offset) + row * Tile::stride;
+}
+
 // Starts the block's copy of a rows x columns tile into shared memory, as far as the limits allow.
 template <int rows, int columns, int stride, class T>
 DK_INLINE void stage(T *shared, const T *global, i64 ld, int row_limit = rows,

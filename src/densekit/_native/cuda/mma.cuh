@@ -74,6 +74,10 @@ template <class Precision, int m, int n> struct WarpTile {
 
   // Adds one instruction's depth, from `k`, of a[row...] times b[column...].
   template <class A, class B> DK_INLINE void add(A a, int row, B b, int column, int k) {
+    add([&](u32(&r)[4], int i) { a.fragment(r, row + 16 * i, k); }, b, column, k);
+  }
+  // The same, where fill(r, i) gives the left operand's i-th 16 rows.
+  template <class Fill, class B> DK_INLINE void add(Fill fill, B b, int column, int k) {
     u32 right[n / 8][2];
 #pragma unroll
     for (int j = 0; j < n / 8; j++)
@@ -81,7 +85,7 @@ template <class Precision, int m, int n> struct WarpTile {
 #pragma unroll
     for (int i = 0; i < m / 16; i++) {
       u32 left[4];
-      a.fragment(left, row + 16 * i, k);
+      fill(left, i);
 #pragma unroll
       for (int j = 0; j < n / 8; j++)
         multiply_add<Precision>(sums[i][j], left, right[j]);
@@ -98,6 +102,24 @@ template <class Precision, int m, int n> struct WarpTile {
         for (int h = 0; h < 2; h++)
           f(16 * i + 8 * h + lane() / 4, 8 * j + lane() % 4 * 2, sums[i][j][2 * h],
             sums[i][j][2 * h + 1]);
+  }
+
+  // Calls f(row, column, the quad from there) for this lane's share. Two lanes swap their pairs.
+  template <class F> DK_INLINE void each_quad(F f) const {
+    const bool odd = lane() & 1;
+#pragma unroll
+    for (int i = 0; i < m / 16; i++)
+#pragma unroll
+      for (int j = 0; j < n / 8; j++) {
+        Quad<float> q;
+#pragma unroll
+        for (int h = 0; h < 2; h++) {
+          const float upper = sums[i][j][h], lower = sums[i][j][2 + h];
+          const float other = __shfl_xor_sync(~0u, odd ? upper : lower, 1);
+          q[h] = odd ? other : upper, q[2 + h] = odd ? lower : other;
+        }
+        f(16 * i + 8 * odd + lane() / 4, 8 * j + lane() % 4 / 2 * 4, q);
+      }
   }
 };
 

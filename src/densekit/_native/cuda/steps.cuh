@@ -5,6 +5,46 @@
 
 namespace dk {
 
+// Finds the rows from `first` up to `stop` of a step's batch, and returns their total weight.
+template <class Plan>
+DK_INLINE double number_rows(const Frame<Plan> &frame, i64 index, int first, int stop) {
+  const Task &task = frame.task();
+  const i64 start = task.start(index);
+  const int rows = task.rows(index);
+  double weight = 0;
+  for (int i = first + threadIdx.x; i < stop; i += threads) {
+    const int row = i < rows ? task.index(start + i) : -1;
+    frame.indices()[i] = row;
+    if (i < rows)
+      weight += task.share(i, row);
+  }
+  return block_sum(weight);
+}
+
+template <class T> DK_INLINE double block_total(const T *parts, int count) {
+  double sum = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < count; i += threads)
+    sum += parts[i];
+  __syncthreads();
+  return block_sum(sum);
+}
+
+// A tall batch is numbered before `Begin`, in `C::blocks` parts for each step.
+template <class Plan, class C> struct NumberRows {
+  static DK_INLINE void run(const Frame<Plan> &graph, int block) {
+    constexpr int each = ceil_div(Plan::rows, C::blocks);
+    const int slot = block / C::blocks, first = block % C::blocks * each;
+    await_previous_kernel();
+    if (Plan::lane_bytes && slot >= graph.count)
+      return;
+    const double weight = number_rows(graph.later(slot), graph.cursor() + slot, first,
+                                      smaller(first + each, Plan::rows));
+    if (threadIdx.x == 0)
+      graph.template at<double>(C::weights)[block] = weight;
+  }
+};
+
 // Finds each step's rows, rates and random keys.
 template <class Plan, class C> struct Begin {
   using Real = typename Frame<Plan>::Real;
@@ -17,14 +57,9 @@ template <class Plan, class C> struct Begin {
     const Task &task = frame.task();
     const i64 index = frame.cursor() + block, start = task.start(index);
     const int rows = task.rows(index);
-    double weight = 0;
-    for (int i = threadIdx.x; i < Plan::rows; i += threads) {
-      const int row = i < rows ? task.index(start + i) : -1;
-      frame.indices()[i] = row;
-      if (i < rows)
-        weight += task.share(i, row);
-    }
-    weight = block_sum(weight);
+    const double weight =
+        C::parts ? block_total(frame.template at<double>(C::weights) + block * C::parts, C::parts)
+                 : number_rows(frame, index, 0, Plan::rows);
     const Settings &settings = task.settings;
     if (threadIdx.x == 0)
       frame.step() = {task.rates<Real>(index, weight),
@@ -46,22 +81,13 @@ template <class Plan, class C> struct Begin {
 
 // Adds up each step's loss, and moves the cursor past the graph's steps.
 template <class Plan, class C> struct End {
-  template <class Real> static DK_INLINE double total(const Real *parts, int count) {
-    double sum = 0;
-#pragma unroll 8
-    for (int i = threadIdx.x; i < count; i += threads)
-      sum += parts[i];
-    __syncthreads();
-    return block_sum(sum);
-  }
-
   static DK_INLINE void run(const Frame<Plan> &graph, int block) {
     await_previous_kernel();
     if (Plan::lane_bytes && block >= graph.count)
       return;
     const Frame<Plan> frame = graph.later(block);
-    const double loss = total(frame.row_losses(), Plan::loss_rows);
-    const double penalty = total(frame.penalties(), Plan::penalty_parts);
+    const double loss = block_total(frame.row_losses(), Plan::loss_rows);
+    const double penalty = block_total(frame.penalties(), Plan::penalty_parts);
     if (threadIdx.x == 0 && frame.task().losses)
       frame.task().report(frame.step().index, loss, penalty, frame.step().rates.per_weight);
     if (threadIdx.x == 0 && block == 0)
