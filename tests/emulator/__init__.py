@@ -138,6 +138,9 @@ class Stream:
 
     close = synchronize
 
+    def mark(self):
+        return self
+
     def upload(self, pointer, array):
         self.synchronize()
         memory(pointer, array.size, array.dtype)[:] = array.ravel()

@@ -202,9 +202,9 @@ float as_float(u32 bits) {
   return value;
 }
 
-void check_shared(const void *pointer) {
+void check_shared(const void *pointer, int bytes = 16) {
   const char *p = static_cast<const char *>(pointer), *base = block->shared.data();
-  if (p < base || p + 16 > base + block->shared.size() || (p - base) % 16) {
+  if (p < base || p + bytes > base + block->shared.size() || (p - base) % bytes) {
     fputs("shared memory is out of bounds or misaligned\n", stderr);
     abort();
   }
@@ -266,13 +266,13 @@ void emulated_await_bytes(const Tally *tally, int round) {
     wait_for(Waits::bytes);
 }
 // The bytes land at once, on whatever the other block has not yet read.
-void emulated_send(char *shared, const u32 *r, char *tally, int rank) {
-  check_shared(shared);
+void emulated_send(char *shared, const u32 *r, int bytes, char *tally, int rank) {
+  check_shared(shared, bytes);
   Block &other = block[rank - int(blockIdx.x % grid->cluster)];
   if (other.fibers[0].waits == Waits::ended)
     fail("bytes were sent to a block that has ended");
-  memcpy(&other.shared[shared - block->shared.data()], r, 16);
-  reinterpret_cast<Tally *>(&other.shared[tally - block->shared.data()])->count(-16);
+  memcpy(&other.shared[shared - block->shared.data()], r, bytes);
+  reinterpret_cast<Tally *>(&other.shared[tally - block->shared.data()])->count(-bytes);
 }
 
 void emulated_group_mma(float *c, int n, const u32 *a, int start, int band) {

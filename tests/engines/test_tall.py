@@ -63,6 +63,7 @@ def test_blocks_that_take_several_chunks_keep_within_guard_bands(any_gpu, forced
     monkeypatch.setattr(Arena, "gap", BAND)
     monkeypatch.setattr(CudaEngine, "close", lambda _: None)
     monkeypatch.setattr(tuning, "numbering_parts", lambda _: 3)
+    monkeypatch.setattr(tall, "_SHAPES", [(32, 1)])
     device = Guarded(any_gpu)
     device.sms = 2
     problem, candidate = Problem((7, 75, 3), 530, 600, weighted=True), Tall(device, "bf16")
@@ -84,7 +85,7 @@ def test_a_gradient_with_no_update(any_gpu, forced):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["tf32", "bf16", "float32"])
 @pytest.mark.parametrize(
-    ("widths", "batch"), [((32, 64, 64, 64, 4), 65536), ((29, 60, 70, 3), 40_001), ((99, 7), 3000)]
+    ("widths", "batch"), [((32, 64, 64, 64, 4), 65536), ((29, 60, 70, 3), 40_001), ((99, 7), 4000)]
 )
 def test_gradients_at_real_sizes(gpu, reschedule, precision, widths, batch):
     Tall(gpu, precision).check_gradient(Problem(widths, batch, batch + 70, loss="squared"))

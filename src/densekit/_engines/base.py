@@ -3,7 +3,7 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -51,6 +51,9 @@ class Loader:
     def __init__(self, engine: "Engine") -> None:
         self.engine = engine
 
+    def stage(self, window: Window, slot: int) -> None:
+        """Gets ready for `load`, on a thread of its own, while that slot is still in use."""
+
     def load(self, window: Window, slot: int) -> Dataset:
         """Runs on another thread, and takes the place of what was last loaded in that slot."""
         return window.dataset()
@@ -71,6 +74,8 @@ class Engine(ABC):
     flops_per_second: ClassVar[float]
     #: Whether the engine computes on a GPU.
     on_gpu = False
+    #: Whether work goes on between `start` and the wait for it.
+    queues = False
     #: Its share of the CPU's threads, where other engines work beside it.
     most_threads = sys.maxsize
 
@@ -102,6 +107,13 @@ class Engine(ABC):
 
         Returns, for each model, (steps, 2): each batch's mean loss and its L2 penalty.
         """
+
+    def start(self, plan: Plan, data: Dataset, stretches: Sequence[Stretch]) -> Callable[[], Array]:
+        """Takes the first model's stretches in turn, and returns what waits for all their losses.
+
+        Unless the engine `queues`, they run only then.
+        """
+        return lambda: np.vstack([self.train(plan, data, [each])[0] for each in stretches])
 
     @abstractmethod
     def advance(self, plan: Plan, seed: int, schedule: Array) -> None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, final
 
 from densekit._math.tallies import tally
 from densekit._plan.backprop import prediction_plan
@@ -41,8 +41,6 @@ class Places(ABC):
     """Each place holds one model's state. The engine must be holding all the data."""
 
     count: int
-    #: Whether `start` returns at once, and takes courses of several orders.
-    runs_ahead = False
 
     def __init__(self, engine: "Engine", plan: Plan) -> None:
         self.engine, self.plan = engine, plan
@@ -83,6 +81,7 @@ class Places(ABC):
         return prediction_plan(self._network, batch, len(self._network.stages) - 1)
 
 
+@final
 class OnePlace(Places):
     """Any engine's one model."""
 
@@ -99,10 +98,12 @@ class OnePlace(Places):
 
     def start(self, courses: Mapping[int, Course]) -> Callable[[], dict[int, Array]]:
         course = courses[0]
-        (order,), (rates,) = course.orders, course.rates
-        stretch = Stretch(course.settings, order, course.first, rates)
-        (losses,) = self.engine.train(self.plan, course.data, [stretch])
-        return lambda: {0: losses[None]}
+        stretches = [
+            Stretch(course.settings, order, course.first, rates)
+            for order, rates in zip(course.orders, course.rates, strict=True)
+        ]
+        losses = self.engine.start(self.plan, course.data, stretches)
+        return lambda: {0: losses().reshape(*course.rates.shape, 2)}
 
     def scores(self, asked: Mapping[int, Rows]) -> dict[int, Array]:
         return {

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,12 @@ def why_no_gpu(ordinal: int = 0) -> str | None:
         jit.compiler_version()
     except RuntimeError:
         return _NO_EXTRA
-    return None if importlib.util.find_spec("nvmath") else _NO_EXTRA
+    return None if _has_nvmath() else _NO_EXTRA
+
+
+@cache
+def _has_nvmath() -> bool:
+    return importlib.util.find_spec("nvmath") is not None
 
 
 def gpu_count() -> int:

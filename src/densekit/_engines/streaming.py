@@ -1,8 +1,8 @@
 """Trains on data that an engine cannot hold: it holds one window while the next is being loaded."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import final
 
@@ -16,7 +16,7 @@ from densekit._plan.primitives import Plan
 from densekit._plan.windows import Window, Windows, arrays_of
 from densekit._typing import Array
 
-_HOST_BUDGET, _DEVICE_BUDGET = 512 << 20, 2 << 30
+_HOST_BUDGET, _DEVICE_BUDGET = 512 << 20, 384 << 20
 #: Under this size it is not worth asking a GPU whether the data fits.
 _SMALL_BYTES = 64 << 20
 #: Given a number's name and its value now, it returns the value before a checkpoint, if any.
@@ -73,23 +73,39 @@ class Streamed(Forwarding):
 
     @contextmanager
     def holding(self, *datasets: Dataset) -> Iterator[None]:
-        #: The windows that are in the two slots, or on their way there, by their numbers.
+        #: By their numbers: the windows that have been asked for, and those in the two slots.
+        self._staged: dict[int, Future[Window]] = {}
         self._loads: dict[int, Future[tuple[Window, Dataset]]] = {}
         self._windows = None
-        with closing(self.inner.loader()) as self._loader, ThreadPoolExecutor(1) as self._thread:
+        with (
+            closing(self.inner.loader()) as self._loader,
+            ThreadPoolExecutor(1) as self._stager,
+            ThreadPoolExecutor(1) as self._thread,
+        ):
             yield
 
     def _train(self, plan: Plan, data: Dataset, stretch: Stretch) -> Array:
         windows, losses, done = self._cut(plan, data, stretch.order), [], 0
         steps = windows.size * stretch.order.steps // plan.batch
-        while done < len(stretch.rates):
-            number, first = divmod(stretch.first + done, steps)
-            rates = stretch.rates[done : done + steps - first]
-            losses += self._within(
-                windows, number, plan, replace(stretch, first=first, rates=rates)
-            )
-            done += len(rates)
-        return np.concatenate(losses)
+        flying: list[Callable[[], Array]] = []
+        with ExitStack() as earlier:
+            while done < len(stretch.rates):
+                number, first = divmod(stretch.first + done, steps)
+                rates = stretch.rates[done : done + steps - first]
+                window, part = self._loaded(windows, number)
+                with ExitStack() as current:
+                    current.enter_context(self._loader.using(part))
+                    own = replace(stretch, order=window.order, first=first, rates=rates)
+                    before, flying = flying, [self.inner.start(plan, part, [own])]
+                    losses += [finish() for finish in before]
+                    earlier.close()
+                    self._request(windows, number + 1)  # whose slot is now free
+                    if self.inner.queues:
+                        earlier.push(current.pop_all())
+                    else:
+                        losses.append(flying.pop()())
+                done += len(rates)
+            return np.concatenate(losses + [finish() for finish in flying])
 
     def _cut(self, plan: Plan, data: Dataset, order: Order) -> Windows:
         given = self._given
@@ -105,20 +121,42 @@ class Streamed(Forwarding):
             if self._sorted is None or self._sorted[0] is not order.rows:
                 self._sorted = order.rows, np.sort(order.rows)
             order = replace(order, rows=self._sorted[1])
-        self._loads, self._windows = {}, Windows(data, order, batches * plan.batch // order.steps)
+        self._forget()
+        self._windows = Windows(data, order, batches * plan.batch // order.steps)
         return self._windows
 
-    def _within(self, windows: Windows, number: int, plan: Plan, steps: Stretch) -> list[Array]:
-        def load(number: int) -> tuple[Window, Dataset]:
-            window = windows[number]
-            return window, self._loader.load(window, number % 2)
+    def _forget(self) -> None:
+        wait(self._staged.values())
+        wait(self._loads.values())
+        self._staged, self._loads = {}, {}
 
-        wanted = range(number, min(number + 2, len(windows)))
-        self._loads = {n: self._loads[n] for n in wanted if n in self._loads}
-        self._loads |= {n: self._thread.submit(load, n) for n in wanted if n not in self._loads}
-        window, part = self._loads[number].result()
-        with self._loader.using(part):
-            return self.inner.train(plan, part, [replace(steps, order=window.order)])
+    def _loaded(self, windows: Windows, number: int) -> tuple[Window, Dataset]:
+        if number not in self._loads:
+            self._forget()
+            self._request(windows, number)
+        loaded = self._loads[number].result()
+        self._stage(windows, number + 2)
+        self._staged.pop(number - 1, None)
+        self._loads.pop(number - 1, None)
+        return loaded
+
+    def _stage(self, windows: Windows, number: int) -> None:
+        def stage() -> Window:
+            self._loader.stage(window := windows[number], number % 2)
+            return window
+
+        if number < len(windows) and number not in self._staged:
+            self._staged[number] = self._stager.submit(stage)
+
+    def _request(self, windows: Windows, number: int) -> None:
+        def load(staged: Future[Window]) -> tuple[Window, Dataset]:
+            return staged.result(), self._loader.load(staged.result(), number % 2)
+
+        self._stage(windows, number)
+        if not self._loads:
+            self._stage(windows, number + 1)
+        if number < len(windows) and number not in self._loads:
+            self._loads[number] = self._thread.submit(load, self._staged[number])
 
 
 def _same(one: Order, other: Order) -> bool:

@@ -60,7 +60,7 @@ class _Rounds:
         self._free = list(reversed(range(places.count)))
         # The host's work would leave a GPU idle. So a round's losses are looked at only once the
         # next has been started, unless one model's checkpoints must fall on their epochs.
-        self._ahead = places.runs_ahead and (places.count > 1 or loops[0].page is None)
+        self._ahead = places.count > 1 or (places.engine.queues and loops[0].page is None)
         self._most = places.most_steps
         self._flying: _Round | None = None
 

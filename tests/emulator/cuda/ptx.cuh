@@ -34,7 +34,7 @@ void emulated_await_cluster();
 void emulated_open_tally(dk::u64 *tally);
 void emulated_expect_bytes(dk::u64 *tally, int bytes);
 void emulated_await_bytes(dk::u64 *tally, int round);
-void emulated_send(void *shared, const dk::u32 *r, dk::u64 *tally, int rank);
+void emulated_send(void *shared, const dk::u32 *r, int bytes, dk::u64 *tally, int rank);
 void emulated_group_mma(float *c, int n, const dk::u32 *a, int start, int band);
 void emulated_commit_mmas();
 void emulated_await_mmas(int pending);
@@ -99,8 +99,8 @@ inline void await_cluster() { emulated_await_cluster(); }
 inline void open_tally(u64 *tally) { emulated_open_tally(tally); }
 inline void expect_bytes(u64 *tally, int bytes) { emulated_expect_bytes(tally, bytes); }
 inline void await_bytes(u64 *tally, int round) { emulated_await_bytes(tally, round); }
-inline void send_to_block(void *shared, const u32 (&r)[4], u64 *tally, int rank) {
-  emulated_send(shared, r, tally, rank);
+template <int n> void send_to_block(void *shared, const u32 (&r)[n], u64 *tally, int rank) {
+  emulated_send(shared, r, 4 * n, tally, rank);
 }
 inline void show_to_tensor_cores() {}
 inline void begin_group_mmas() {}

@@ -318,6 +318,9 @@ class Stream:
     def synchronize(self) -> None:
         self.device.call(cu.cuStreamSynchronize, self.handle)
 
+    def mark(self) -> "Mark":
+        return Mark(self)
+
     def launch(
         self,
         kernel: Any,
@@ -351,6 +354,20 @@ class Stream:
             return Graph(self, self.device.call(cu.cuGraphInstantiate, recording, 0))
         finally:
             self.device.call(cu.cuGraphDestroy, recording)
+
+
+class Mark:
+    """The end of the work that a stream has been given so far."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._device = device = stream.device
+        untimed = cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
+        self._event = event = device.call(cu.cuEventCreate, untimed)
+        device.releaser(self, lambda: cu.cuEventDestroy(event))
+        device.call(cu.cuEventRecord, event, stream.handle)
+
+    def synchronize(self) -> None:
+        self._device.call(cu.cuEventSynchronize, self._event)
 
 
 class Graph:

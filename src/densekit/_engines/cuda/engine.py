@@ -13,12 +13,11 @@ from densekit._engines.cuda.carried import Carried
 from densekit._engines.cuda.graph import WORKSPACE_BYTES, Memory, Program
 from densekit._engines.cuda.lanes import Lanes
 from densekit._engines.cuda.partner import DevicePartner
-from densekit._engines.cuda.place import DevicePlace
 from densekit._engines.cuda.resident import Source, path_name, resident_schedule
 from densekit._engines.cuda.schedule import schedule
 from densekit._engines.cuda.staging import DeviceLoader
 from densekit._engines.cuda.state import DeviceState
-from densekit._engines.cuda.transfer import DeviceData, Scratch, Uploads
+from densekit._engines.cuda.transfer import Awaited, DeviceData, Scratch, Uploads
 from densekit._engines.cuda.tuning import GRAIN, Target, ceil_div
 from densekit._engines.partners import Partner
 from densekit._engines.places import Places
@@ -41,7 +40,7 @@ _MOST_PROGRAMS = 4
 class CudaEngine(Engine):
     name = "cuda-graph"
     flops_per_second = 2e13
-    on_gpu = True
+    on_gpu = queues = True
 
     def __init__(self, network: Architecture, precision: str, device: "Device") -> None:
         super().__init__(network, precision)
@@ -59,7 +58,7 @@ class CudaEngine(Engine):
         self._gradient = Scratch(stream, "The gradient")
         self._rows = Scratch(stream, "The order of rows")
         self._numbers = Scratch(stream, "The learning rates")
-        self._losses = Scratch(stream, "The losses")
+        self._losses = Awaited(stream, "The losses")
         self._results = Scratch(stream, "The results")
         self._uploaded_rows: Array | None = None
         self._carried = Carried({}, 0, stream)
@@ -84,7 +83,7 @@ class CudaEngine(Engine):
         if self._lanes:
             self._lanes.close()
         self._lanes = Lanes.open(self, plan, data, wanted) if wanted > 1 else None
-        return self._lanes or DevicePlace(self, plan)
+        return self._lanes or super().places(plan, data, wanted)
 
     @contextmanager
     def holding(self, *datasets: Dataset) -> Iterator[None]:
@@ -116,7 +115,6 @@ class CudaEngine(Engine):
     def start(
         self, plan: Plan, data: Dataset, stretches: Sequence[Stretch], model: int = 0
     ) -> Callable[[], Array]:
-        """Queues one model's stretches in turn, and returns what waits for all their losses."""
         program = self._descending(plan, data)
         return self._start(program, self.held[data], stretches, model, self.state.memory(model))
 
@@ -211,7 +209,7 @@ class CudaEngine(Engine):
             if table.size:  # counted first, as a Ctrl-C cannot take back what has been launched
                 self.state.steps[model] = before + done
             program.run(memory, task, len(stretch.rates))
-        return lambda: self.stream.download(np.empty((done, 2)), losses)
+        return self._losses.later(np.empty((done, 2)))
 
     def forward(
         self,
@@ -297,7 +295,7 @@ class CudaEngine(Engine):
         while self._programs:
             self._programs.popitem()[1].close()
         for part in vars(self).values():
-            if isinstance(part, Scratch | DeviceState | Uploads | Lanes):
+            if isinstance(part, Scratch | Awaited | DeviceState | Uploads | Lanes):
                 part.close()
         self._lanes = None
         self.stream.close()

@@ -36,6 +36,7 @@ class Draw(Reader):
     #: With that -1, the number of persistent chains.
     chains: int
     marks_sample: bool
+    stores_sample: bool = True
     sample: View | None
     mean: View | None
     streams: View | None

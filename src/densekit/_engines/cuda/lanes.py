@@ -35,7 +35,6 @@ _ROUND_SECONDS, _ROUND_STEPS = 0.25, 1 << 20
 @final
 class Lanes(Places):
     engine: "CudaEngine"
-    runs_ahead = True
 
     @classmethod
     def open(cls, engine: "CudaEngine", plan: Plan, data: Dataset, wanted: int) -> "Lanes | None":

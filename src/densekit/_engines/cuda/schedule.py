@@ -68,7 +68,7 @@ class _Scheduler:
         parts = [(layer.weight_parts, layer.bias_parts) for layer in job.layers]
         self.step.loss_parts = job.blocks * tuning.WARPS
         writes = {view.name for views in parts for view in views}
-        self.step.launches.append(jobs.Phase(jobs=[job], writes=writes))
+        self.step.launches.append(jobs.Phase(jobs=[job], writes=writes, blocks_per_sm=job.company))
         layers = [p.layer for p in self.plan.primitives if isinstance(p, op.Forward)]
         sums = [
             summing

@@ -47,6 +47,13 @@ def _distinct(launches: list[Launch]) -> list[Launch]:
     return list({id(launch): launch for launch in launches}.values())
 
 
+def _company(job: jobs.Job) -> int:
+    """The blocks that should share an SM. Jobs that only stream rows hide latency behind more."""
+    if isinstance(job, jobs.Rows | jobs.SlabSums | jobs.ColumnSums):
+        return 3
+    return 4 if isinstance(job, jobs.Finish | jobs.Gather) else 2
+
+
 class StepBuilder:
     def __init__(self, arena: Arena) -> None:
         self.arena, self.target = arena, arena.target
@@ -57,9 +64,7 @@ class StepBuilder:
 
     def emit(self, work: list[jobs.Job], writes: set[str]) -> None:
         if work:
-            # Jobs that only stream rows hide their latency behind more blocks.
-            streams = isinstance(work[0], jobs.Rows | jobs.SlabSums)
-            blocks_per_sm = 1 if self.target.precision == "float64" else 3 if streams else 2
+            blocks_per_sm = 1 if self.target.precision == "float64" else min(map(_company, work))
             self.launches.append(jobs.Phase(jobs=work, writes=writes, blocks_per_sm=blocks_per_sm))
 
     def output(self, p: op.Output | op.RowLoss) -> jobs.Rows:
@@ -137,7 +142,7 @@ class StepBuilder:
         return self.finishing(operands.m, operands.n, sums, epilogue)
 
     def finishing(self, m: int, n: int, sums: jobs.View, epilogue: jobs.Epilogue) -> jobs.Finish:
-        quads = 4 if m * n >= 1 << 20 else 1
+        quads = 2 if m * n >= 1 << 20 else 1
         blocks = ceil_div(m * n, 4 * quads * THREADS)
         return jobs.Finish(blocks=blocks, m=m, n=n, quads=quads, sums=sums, epilogue=epilogue)
 
@@ -186,7 +191,7 @@ class StepBuilder:
         loss_rows = sum(arena.height(p.scores) for p in primitives if isinstance(p, op.RowLoss))
         optimizer, gather = arena.plan.optimizer, None
         if isinstance(primitives[0], op.Gather) and not resident:
-            gather = jobs.Phase(jobs=[self.gather(ahead=0, marks=marks)])
+            gather = jobs.Phase(jobs=[self.gather(ahead=0, marks=marks)], blocks_per_sm=3)
         begin, task = self._begin(steps), reserve(TASK_BYTES + 16)
         layout = jobs.Layout(
             precision=self.target.precision,

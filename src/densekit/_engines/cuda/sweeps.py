@@ -21,8 +21,9 @@ class Slice(jobs.Config):
     groups: int
     tiles: int
     held: int
-    state: jobs.Tile
-    given: jobs.Tile
+    #: Where its states lie in shared memory, and the other's.
+    state: int
+    given: int
     #: Where the weights lie on their way to registers, and where the others stay.
     passing: jobs.Tile
     rest: jobs.Tile
@@ -52,7 +53,8 @@ class Sweeps(jobs.Job):
     cluster: int
     rows: int
     weights: jobs.View
-    start: jobs.Copy
+    start: jobs.View
+    start_place: int
     start_width: int
     visible: Slice
     hidden: Slice
@@ -78,6 +80,10 @@ def build_sweeps(runs: list[Run], first: jobs.Operands, target: Target) -> Sweep
     if not tuning.sweeps_pay(time, halves, first.shape, target):
         return None
     runs[0].halves[0].opens = runs[-1].halves[-1].closes = True
+    # Stores would add a fifth to a half sweep, so only the last of each sample is made.
+    draws = [half.epilogue for run in runs for half in run.halves]
+    for place, draw in enumerate(draws):
+        draw.stores_sample = all(later.sample != draw.sample for later in draws[place + 1 :])
     return job
 
 
@@ -88,10 +94,8 @@ def _lay_out(
     widths = (first.n, first.k) if from_hidden else (first.k, first.n)
     if min(widths) < 16 * cluster:
         return None
-    states, size = [], _TALLY_BYTES
-    for width in widths:
-        states.append(jobs.Tile(offset=size, stride=width + 16 // item))
-        size += rows * states[-1].stride * item
+    states = _TALLY_BYTES, _TALLY_BYTES + rows * widths[0] * item
+    size = _TALLY_BYTES + rows * sum(widths) * item
     slices = [_slice(hidden, widths, states, cluster, target) for hidden in (False, True)]
     # Each quad of draws takes about 12 registers while it waits for its sums.
     spare = _REGISTERS - max(
@@ -115,7 +119,8 @@ def _lay_out(
         cluster=cluster,
         rows=rows,
         weights=replace(first.b),
-        start=jobs.Copy(origin=replace(first.a), to=states[from_hidden]),
+        start=replace(first.a),
+        start_place=states[from_hidden],
         start_width=first.k,
         visible=slices[0],
         hidden=slices[1],
@@ -125,7 +130,7 @@ def _lay_out(
 
 
 def _slice(
-    hidden: bool, widths: tuple[int, int], states: list[jobs.Tile], cluster: int, target: Target
+    hidden: bool, widths: tuple[int, int], states: tuple[int, int], cluster: int, target: Target
 ) -> Slice:
     n, k = widths[hidden], widths[not hidden]
     tiles = ceil_div(n // 16, cluster)

@@ -1,7 +1,9 @@
 """Moves data to the device, and runs the kernels of `_native/cuda/arrays.cuh` on it."""
 
 import struct
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -107,3 +109,37 @@ class Scratch:
         if self._allocation is not None:
             self._allocation.close()
             self._allocation = None
+
+
+class Awaited:
+    """Two places in turn for results, so that one can be fetched while the next is being made."""
+
+    def __init__(self, stream: "Stream", purpose: str) -> None:
+        self._stream, self._side, self._pointer = stream, stream.device.stream(), 0
+        self._places = deque(Scratch(stream, purpose) for _ in range(2))
+        self._waits = deque[Callable[[], Array]]()
+
+    def reserve(self, size: int) -> int:
+        if len(self._waits) == len(self._places):
+            self._waits.popleft()()
+        self._places.rotate()
+        self._pointer = self._places[0].reserve(size)
+        return self._pointer
+
+    def later(self, array: Array) -> Callable[[], Array]:
+        """What fills `array` from the place last reserved, once the work queued by now is done."""
+        side, pointer, mark = self._side, self._pointer, self._stream.mark()
+
+        @cache
+        def fetch() -> Array:
+            mark.synchronize()
+            return side.download(array, pointer)
+
+        self._waits.append(fetch)
+        return fetch
+
+    def close(self) -> None:
+        self._waits.clear()
+        for place in self._places:
+            place.close()
+        self._side.close()

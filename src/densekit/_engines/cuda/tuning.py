@@ -218,7 +218,7 @@ def slab_rows(rows: int) -> int | None:
 
 def tall_pays(rows: int) -> bool:
     """Whether a narrow network's gradient is better shared out by rows than by tiles of it."""
-    return rows > 1024
+    return rows > 3072
 
 
 def numbering_parts(rows: int) -> int:
@@ -245,10 +245,10 @@ def softmax_span(units: int, levels: int, target: Target) -> tuple[int, int]:
 def sweeps_ns(halves: int, shape: Shape, cluster: int, rows: int, target: Target) -> float:
     """That many half sweeps of a product's shape, where each cluster has `rows` chains."""
     weight_bytes = shape.n * shape.k * target.operand_bytes / cluster
-    half = 450 + rows * ((shape.n + shape.k) / 100 + weight_bytes / 6000)
+    half = 300 + rows * ((shape.n + shape.k) / 30 + weight_bytes / 2000)
     # A cluster lies within one of the chip's groups of SMs, so some SMs are left over.
     waves = ceil_div(shape.m // rows, max(1, target.sms * 11 // 12 // cluster))
-    return waves * (2500 + 2 * weight_bytes / 40 + halves * half)
+    return waves * (4000 + weight_bytes / 25 + halves * half)
 
 
 def sweeps_pay(time: float, halves: int, shape: Shape, target: Target) -> bool:

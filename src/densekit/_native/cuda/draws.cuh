@@ -132,7 +132,7 @@ template <class Plan, class C> struct Draw {
                                             step.before(), step.after());
     }
     if constexpr (C::has_sample)
-      sample = write<typename C::Sample, C::marks_sample>(row, column, sample, 1);
+      sample = write<typename C::Sample, C::marks_sample, C::stores_sample>(row, column, sample, 1);
     if constexpr (C::has_mean) {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
@@ -147,15 +147,16 @@ template <class Plan, class C> struct Draw {
   }
 
   // Padding stays zero. A row of a stack has its mark after it; learning.cuh says why.
-  template <class View, bool marks>
+  template <class View, bool marks, bool stores = true>
   DK_INLINE Quad<Real> write(int row, int column, Quad<Real> values, Real mark) const {
     using Precision = typename Plan::Precision;
 #pragma unroll
     for (int i = 0; i < 4; i++)
       values[i] = Side::width == columns || column + i < Side::width ? values[i] : 0;
-    store(frame.template view<View>(row, column),
-          View::exact ? values : as_operand<Precision>(values));
-    if (marks && column == 0)
+    if constexpr (stores)
+      store(frame.template view<View>(row, column),
+            View::exact ? values : as_operand<Precision>(values));
+    if (stores && marks && column == 0)
       store(frame.template view<View>(row, columns), as_operand<Precision>(Quad<Real>{{mark}}));
     return values;
   }

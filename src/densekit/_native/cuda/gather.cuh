@@ -43,6 +43,13 @@ template <class Plan, class C> struct Gather {
     return q;
   }
 
+  template <class F> static DK_INLINE void convert(Quad<Real> &out, int column, F value) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      if (column + i < C::width)
+        out[i] = value(i);
+  }
+
   template <class S>
   static DK_INLINE void read(Quad<Real> (&out)[C::quads], const Data &data, const S *values,
                              int row, int first) {
@@ -58,12 +65,11 @@ template <class Plan, class C> struct Gather {
                                         : read_dense(data, values, row, column);
 #pragma unroll
       for (int q = q0; q < q0 + group && q < C::quads; q++)
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-          if (const int column = first + stride * q + i; column < C::width) {
-            const S value = raw[q - q0][i];
-            out[q][i] = data.shift ? data.scaled<Real>(value, column) : Real(value);
-          }
+        if (const int column = first + stride * q; !data.shift)
+          convert(out[q], column, [&](int i) { return Real(raw[q - q0][i]); });
+        else
+          convert(out[q], column,
+                  [&](int i) { return data.scaled<Real>(raw[q - q0][i], column + i); });
     }
   }
 

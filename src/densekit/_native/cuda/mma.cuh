@@ -104,22 +104,28 @@ template <class Precision, int m, int n> struct WarpTile {
             sums[i][j][2 * h + 1]);
   }
 
-  // Calls f(row, column, the quad from there) for this lane's share. Two lanes swap their pairs.
-  template <class F> DK_INLINE void each_quad(F f) const {
-    const bool odd = lane() & 1;
+  // Calls f(i, j, row, column) for the quad that this lane takes of each of `sums`.
+  template <class F> static DK_INLINE void each_place(F f) {
 #pragma unroll
     for (int i = 0; i < m / 16; i++)
 #pragma unroll
-      for (int j = 0; j < n / 8; j++) {
-        Quad<float> q;
+      for (int j = 0; j < n / 8; j++)
+        f(i, j, 16 * i + lane() % 2 * 8 + lane() / 4, 8 * j + lane() % 4 / 2 * 4);
+  }
+
+  // Calls f(row, column, the quad from there) for this lane's share. Two lanes swap their pairs.
+  template <class F> DK_INLINE void each_quad(F f) const {
+    const bool odd = lane() & 1;
+    each_place([&](int i, int j, int row, int column) {
+      Quad<float> q;
 #pragma unroll
-        for (int h = 0; h < 2; h++) {
-          const float upper = sums[i][j][h], lower = sums[i][j][2 + h];
-          const float other = __shfl_xor_sync(~0u, odd ? upper : lower, 1);
-          q[h] = odd ? other : upper, q[2 + h] = odd ? lower : other;
-        }
-        f(16 * i + 8 * odd + lane() / 4, 8 * j + lane() % 4 / 2 * 4, q);
+      for (int h = 0; h < 2; h++) {
+        const float upper = sums[i][j][h], lower = sums[i][j][2 + h];
+        const float other = __shfl_xor_sync(~0u, odd ? upper : lower, 1);
+        q[h] = odd ? other : upper, q[2 + h] = odd ? lower : other;
       }
+      f(row, column, q);
+    });
   }
 };
 

@@ -154,11 +154,18 @@ DK_INLINE u32 address_in_block(const void *shared, int rank) {
       : "r"(shared_address(shared)), "r"(rank));
   return address;
 }
-// Stores 16 bytes at the same place in the cluster's block `rank`, and counts them in its tally.
+// Stores words at the same place in the cluster's block `rank`, and counts them in its tally.
 DK_INLINE void send_to_block(void *shared, const u32 (&r)[4], u64 *tally, int rank) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 "
                "[%0], {%1,%2,%3,%4}, [%5];" ::"r"(address_in_block(shared, rank)),
                "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(address_in_block(tally, rank))
+               : "memory");
+}
+
+DK_INLINE void send_to_block(void *shared, const u32 (&r)[2], u64 *tally, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 "
+               "[%0], {%1,%2}, [%3];" ::"r"(address_in_block(shared, rank)),
+               "r"(r[0]), "r"(r[1]), "r"(address_in_block(tally, rank))
                : "memory");
 }
 

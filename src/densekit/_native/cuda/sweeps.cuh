@@ -9,6 +9,23 @@
 
 namespace dk {
 
+// One side's states, as 16 bytes of each row and then the next 16 of each. So a slice of the units
+// is all in one piece, and travels in whole packets.
+template <class T, int rows, int offset> struct States {
+  static constexpr int piece = 16 / sizeof(T);
+
+  static DK_INLINE T *at(int row, int unit) {
+    return reinterpret_cast<T *>(shared_memory() + offset) + (unit / piece * rows + row) * piece;
+  }
+  DK_INLINE void fragment(u32 (&r)[2], int row, int k) const {
+    load_matrices(r, at(row + lane() % 8, 0) + (k + lane() / 8 % 2 * piece) * rows);
+  }
+  template <int width> static DK_INLINE void request(const T *global, int ld) {
+    for (int i = threadIdx.x; i < rows * width / piece; i += threads)
+      copy_async_16(at(0, 0) + i * piece, global + i % rows * ld + i / rows * piece);
+  }
+};
+
 // A block's slice of one side. Its warps form `S::groups` that share the units, `S::tiles` of 16
 // each, and within a group they take turns along k. The first `S::held` turns are in registers.
 template <class Plan, class C, class S> struct SideSlice {
@@ -17,8 +34,8 @@ template <class Plan, class C, class S> struct SideSlice {
   static constexpr int parts = warps / S::groups, turn_k = parts * Precision::depth;
   static constexpr int turns = ceil_div(S::k, turn_k);
   static constexpr int held_k = S::held < turns ? S::held * turn_k : S::k;
-  static constexpr int sums_stride = S::most + 4, per_row = S::most / 4;
-  static constexpr int quads = ceil_div(C::rows * per_row, threads);
+  static constexpr int sums_stride = S::most + 4;
+  static constexpr int quads = ceil_div(C::rows * S::most / 4, threads);
 
   const int first, count; // of its units
   u32 held[S::held ? S::held : 1][S::tiles][4];
@@ -66,8 +83,7 @@ template <class Plan, class C, class S> struct SideSlice {
 
   // Leaves each warp's part of the units' inputs in shared memory.
   DK_INLINE void multiply(float *sums) const {
-    const SharedOperand<Precision, true, S::Given::stride, true> given{
-        tile_at<typename S::Given, T>()};
+    const States<T, C::rows, S::given> given;
     WarpTile<Precision, 16 * S::tiles, C::rows> product;
 #pragma unroll
     for (int turn = 0; turn < turns; turn++)
@@ -93,31 +109,27 @@ template <class Plan, class C, class S> struct SideSlice {
   template <class F> DK_INLINE void each_quad(F f) const {
 #pragma unroll
     for (int i = 0; i < quads; i++) {
+      constexpr u32 together = 4 / sizeof(T);
       const u32 quad = i * threads + threadIdx.x;
-      const int row = quad / per_row, column = quad % per_row * 4;
-      f(i, row, column, row < C::rows && column < count);
+      const int column = (quad / (together * C::rows) * together + quad % together) * 4;
+      f(i, quad / together % C::rows, column, column < count);
     }
   }
 
-  // The whole warp calls it. With 16-bit operands, two lanes join their quads and share the blocks.
-  DK_INLINE void send(int row, int column, const Quad<float> &q, bool inside) const {
-    constexpr int sharing = 4 / sizeof(T);
-    const int own = lane() % sharing;
-    u32 r[4];
+  // Sends this thread's i-th quad to every block.
+  DK_INLINE void send(int i, const Quad<float> &q) const {
+    T *place = States<T, C::rows, S::state>::at(0, first) + 4 * (i * threads + threadIdx.x);
+    u32 r[sizeof(T)];
 #pragma unroll
-    for (int i = 0; i < 4 / sharing; i++) {
-      if constexpr (sharing == 1) {
-        r[i] = __float_as_uint(q[i]);
-      } else {
-        const u32 pair = T::pair(q[2 * i], q[2 * i + 1]), other = __shfl_xor_sync(~0u, pair, 1);
-        r[i] = own ? other : pair, r[2 + i] = own ? pair : other;
-      }
+    for (int j = 0; j < sizeof(T); j++) {
+      if constexpr (sizeof(T) == 2)
+        r[j] = T::pair(q[2 * j], q[2 * j + 1]);
+      else
+        r[j] = __float_as_uint(q[j]);
     }
-    T *place = tile_at<typename S::State, T>(row) + first + column - 4 * own;
 #pragma unroll
-    for (int rank = 0; rank < C::cluster; rank += sharing)
-      if (inside)
-        send_to_block(place, r, tally(), rank + own);
+    for (int rank = 0; rank < C::cluster; rank++)
+      send_to_block(place, r, tally(), rank);
   }
   // A block sends only after it has read the other side, so no state is overwritten too soon.
   DK_INLINE void receive() {
@@ -140,15 +152,15 @@ template <class Plan, class C, class S> struct SideSlice {
     multiply(sums);
     __syncthreads();
     each_quad([&](int i, int row, int column, bool inside) {
+      if (!inside)
+        return;
       Quad<float> q = {};
-      if (inside) {
 #pragma unroll
-        for (int part = 0; part < parts; part++)
-          q += load(sums + (part * C::rows + row) * sums_stride + column);
-        q = draw.apply(row0 + row, first + column, q, fetched[i]);
-      }
+      for (int part = 0; part < parts; part++)
+        q += load(sums + (part * C::rows + row) * sums_stride + column);
+      q = draw.apply(row0 + row, first + column, q, fetched[i]);
       if constexpr (!Half::closes)
-        send(row, column, as_operand<Precision>(q), inside);
+        send(i, as_operand<Precision>(q));
     });
   }
 };
@@ -157,7 +169,6 @@ template <class Plan, class C> struct Sweeps {
   using T = typename Plan::Precision::Operand;
   using Visible = SideSlice<Plan, C, typename C::Visible>;
   using Hidden = SideSlice<Plan, C, typename C::Hidden>;
-  static_assert(C::cluster % 2 == 0, "two lanes share the cluster's blocks");
 
   Visible visible;
   Hidden hidden;
@@ -177,6 +188,7 @@ template <class Plan, class C> struct Sweeps {
 
   template <class... Runs> DK_INLINE void run(const Frame<Plan> &frame, int row0, List<Runs...>) {
     using Start = typename C::Start;
+
     const T *weights = frame.template view<typename C::Weights>();
     if (threadIdx.x < 2)
       open_tally(Visible::tally() + threadIdx.x);
@@ -192,9 +204,8 @@ template <class Plan, class C> struct Sweeps {
     visible.request_rest(weights), hidden.request_rest(weights);
     if constexpr (C::Weights::early)
       await_previous_kernel();
-    stage<C::rows, C::start_width, Start::To::stride>(
-        tile_at<typename Start::To, T>(), frame.template view<typename Start::Origin>(row0),
-        Start::Origin::ld);
+    States<T, C::rows, C::start_place>::template request<C::start_width>(
+        frame.template view<Start>(row0), Start::ld);
     commit_copies();
     await_copies<0>();
     __syncthreads();

@@ -30,8 +30,10 @@ template <class Plan, class C, class L> struct TallLayer {
                       0);
   }
 
-  // Multiplies the warp's rows by the weights, and calls f(row, column, sums) for each quad.
-  template <class Rows, bool transposed, class F> static DK_INLINE void multiply(F f) {
+  // Multiplies the warp's rows by the weights, and calls keep(row, column, make(row, column, sums))
+  // for each quad. No load can pass a store, so all are made before any is kept.
+  template <class Rows, bool transposed, class Make, class Keep>
+  static DK_INLINE void multiply(Make make, Keep keep) {
     constexpr int n = transposed ? L::k : L::n, k = transposed ? L::n : L::k;
     constexpr int span = transposed ? L::down_span : L::up_span;
     const int top = warp() * C::warp_rows;
@@ -42,21 +44,30 @@ template <class Plan, class C, class L> struct TallLayer {
       for (int at = 0; at < k; at += Precision::depth)
         product.add(operand<Rows, true>(), top, operand<typename L::Weights, transposed, false>(),
                     first, at);
-      product.each_quad(
-          [&](int row, int column, const Quad<float> &sum) { f(top + row, first + column, sum); });
+      decltype(make(0, 0, {})) made[C::warp_rows * span / 128];
+      int count = 0;
+      product.each_quad([&](int row, int column, const Quad<float> &sum) {
+        made[count++] = make(top + row, first + column, sum);
+      });
+      count = 0;
+      product.each_place(
+          [&](int, int, int row, int column) { keep(top + row, first + column, made[count++]); });
     }
   }
 
   static DK_INLINE void forward(const Frame<Plan> &frame, int row0) {
     using Out = typename Frame<Plan>::template Element<typename L::Epilogue::Out>;
     const EpilogueOf<Plan, L> epilogue(frame);
-    multiply<typename L::Input, false>([&](int row, int column, const Quad<float> &sum) {
-      const Quad<float> biases = load(tile_at<typename L::Biases, float>() + column);
-      const auto result = epilogue.apply(row0 + row, column, sum, biases);
-      store(tile_at<typename L::Out, Out>(row) + column, result.out);
-      if constexpr (L::keeps_slope)
-        store(tile_at<typename L::Delta, T>(row) + column, result.slope);
-    });
+    multiply<typename L::Input, false>(
+        [&](int row, int column, const Quad<float> &sum) {
+          const Quad<float> biases = load(tile_at<typename L::Biases, float>() + column);
+          return epilogue.apply(row0 + row, column, sum, biases);
+        },
+        [&](int row, int column, const auto &result) {
+          store(tile_at<typename L::Out, Out>(row) + column, result.out);
+          if constexpr (L::keeps_slope)
+            store(tile_at<typename L::Delta, T>(row) + column, result.slope);
+        });
     __syncwarp();
   }
 
@@ -82,10 +93,14 @@ template <class Plan, class C, class L> struct TallLayer {
     __syncthreads();
     if constexpr (L::has_down) {
       const EpilogueOf<Plan, typename L::Down> epilogue(frame);
-      multiply<typename L::Delta, true>([&](int row, int column, const Quad<float> &sum) {
-        T *gate = tile_at<typename L::Down::Gates, T>(row) + column;
-        store(gate, epilogue.apply(row, column, sum, load(gate)));
-      });
+      const auto gate = [](int row, int column) {
+        return tile_at<typename L::Down::Gates, T>(row) + column;
+      };
+      multiply<typename L::Delta, true>(
+          [&](int row, int column, const Quad<float> &sum) {
+            return epilogue.apply(row, column, sum, load(gate(row, column)));
+          },
+          [&](int row, int column, const Quad<float> &delta) { store(gate(row, column), delta); });
     }
   }
 
