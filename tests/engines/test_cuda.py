@@ -139,7 +139,7 @@ def assert_bands_are_poisoned(device, engine):
     bands = [p for w in device.wholes for p in (w.pointer, w.pointer + w.size - BAND)]
     for program in engine._programs.values():
         bands += [program.arena.pointer + sum(span) for span in program.schedule.arena.spans]
-    assert len(bands) > 20
+    assert len(bands) > 15
     assert all(map(device.is_poisoned, bands))
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.floors import planned
 from benchmarks.workloads import WORKLOADS
-from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident, sweeps, tall
+from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident, sweeps, tall, wide
 from densekit._engines.cuda.graph import LANE_KERNELS
 from densekit._engines.cuda.partner import SCALING_KERNELS
 from densekit._engines.cuda.schedule import schedule, update_schedule
@@ -39,6 +39,7 @@ def plans():
     yield training_plan(Network((9, 1), (), "logistic"), 16, None)
     yield training_plan(Network((9, 20, 3), ("gelu",), "softmax"), 30_000, "adam")
     yield gibbs.training_plan(Boltzmann(Units("spin", 40), Units("spin", 40)), 9, gibbs.Recipe(9))
+    yield prediction_plan(Network((9, 40, 900, 1), ("relu",) * 2, "squared"), 12_800)
     yield prediction_plan(Network((9, 20, 1), ("relu",), "squared"), 16)
     for case in (CASES["pooled"], CASES["tagged"], CASES["formula"]):
         model = case.model()
@@ -66,15 +67,15 @@ def test_every_family_compiles(arch, precision):
         found = resident._schedule(plan, laned, resident.Source(0, False, False, False))
         schedules += found[:1] if found else []
     phases = [
-        (s, phase) for s in schedules for phase in (s.phases if s is schedules[3] else s.step)
+        (s, phase) for s in schedules for phase in (s.phases if s in schedules[3:6:2] else s.step)
     ]
     phases = [(s, phase) for s, phase in phases if isinstance(phase, jobs.Phase)]
     families = {config.code for _, phase in phases for config in phase.walk()} - {None}
-    modules = jobs, gibbs_jobs, mixing, resident, sweeps, tall
+    modules = jobs, gibbs_jobs, mixing, resident, sweeps, tall, wide
     kinds = [kind for module in modules for kind in vars(module).values()]
     known = {kind.code for kind in kinds if getattr(kind, "code", None)}
     known -= set() if target.has_own_products else {"Product", "Chain", "Tall"}
-    known -= set() if (arch, precision) == (90, "tf32") else {"Sweeps"}
+    known -= set() if (arch, precision) == (90, "tf32") else {"Sweeps", "Wide", "Pack"}
     assert families == known - (set() if arch >= 80 and "32" in precision else {"Resident"})
     sources = [ARRAY_KERNELS, LANE_KERNELS, *(phase.source(s.layout) for s, phase in phases)]
     with ThreadPoolExecutor(jit.compile_threads()) as pool:
@@ -113,6 +114,14 @@ def test_the_sweep_s_resident_kernel_spills_nothing_and_overlaps_its_products():
     assert " 0 bytes spill stores" in report
     assert "serialized" not in report
     assert "warning" not in report
+
+
+def test_a_long_prediction_s_kernel_spills_nothing_and_overlaps_its_products():
+    plan = prediction_plan(Network(WORKLOADS["mnist"].widths, ("relu",), "softmax"), 16_896)
+    scheduled = schedule(plan, Target(90, 132, 227 << 10, "tf32"), plain_data=True)
+    _, report = jit.compile_source(scheduled.step[0].source(scheduled.layout), 90)
+    assert " 0 bytes spill stores" in report
+    assert "serialized" not in report
 
 
 def test_the_cache_is_used_repaired_and_optional(tmp_path, monkeypatch):

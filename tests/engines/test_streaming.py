@@ -11,7 +11,7 @@ from densekit import nn
 from densekit._engines import streaming
 from densekit._engines.cuda import staging
 from densekit._engines.cuda.engine import CudaEngine
-from densekit._plan.inputs import Dataset, Order, Settings
+from densekit._plan.inputs import Dataset, Order, Settings, Stretch
 from densekit._plan.windows import Windows
 from tests.engines.problems import Problem, error
 
@@ -85,6 +85,24 @@ def test_on_a_gpu(any_gpu, form, monkeypatch):
         lambda p: CudaEngine(p.network, "float32", any_gpu), form, Order(61, SOME, 5)
     )
     assert any_gpu.allocated_bytes == before
+
+
+@pytest.mark.parametrize("form", ["dense", "sparse"])
+def test_queued_passes_equal_those_that_are_waited_for(any_gpu, form):
+    large = any_gpu.sms > 4  # so that a window is still training when the next pass begins
+    widths, batch, rows = ((64, 1024, 1024, 3), 64, 20_000) if large else ((9, 6, 3), 8, 40)
+    problem, runs = Problem(widths, batch, rows), []
+    problem.data = data = replace(problem.data, X=FORMS[form](problem.data.X))
+    rates = np.full(-(-rows // batch), 0.01)
+    passes = [Stretch(problem.settings, Order(rows, key=key), 0, rates) for key in range(3)]
+    for queues in (True, False):
+        with CudaEngine(problem.network, "float32", any_gpu) as inner:
+            streamed = streaming.streamed(inner, [data], 0.85 * streaming._size([data]))
+            streamed.queues = queues
+            with problem._start(streamed, "momentum"):
+                losses = streamed.start(problem.plan("momentum"), data, passes)()
+            runs.append(inner.read_parameters().tobytes() + losses.tobytes())
+    assert runs[0] == runs[1]
 
 
 def test_a_gpu_streams_by_itself_what_it_cannot_hold(any_gpu, monkeypatch):

@@ -63,7 +63,6 @@ def test_blocks_that_take_several_chunks_keep_within_guard_bands(any_gpu, forced
     monkeypatch.setattr(Arena, "gap", BAND)
     monkeypatch.setattr(CudaEngine, "close", lambda _: None)
     monkeypatch.setattr(tuning, "numbering_parts", lambda _: 3)
-    monkeypatch.setattr(tall, "_SHAPES", [(32, 1)])
     device = Guarded(any_gpu)
     device.sms = 2
     problem, candidate = Problem((7, 75, 3), 530, 600, weighted=True), Tall(device, "bf16")

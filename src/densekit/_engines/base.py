@@ -111,7 +111,7 @@ class Engine(ABC):
     def start(self, plan: Plan, data: Dataset, stretches: Sequence[Stretch]) -> Callable[[], Array]:
         """Takes the first model's stretches in turn, and returns what waits for all their losses.
 
-        Unless the engine `queues`, they run only then.
+        Unless the engine `queues`, they run only then, and it must be called just once.
         """
         return lambda: np.vstack([self.train(plan, data, [each])[0] for each in stretches])
 
@@ -177,7 +177,7 @@ class Engine(ABC):
         flops = plan.flops_per_row * (plan.batch + 30)
         return max(1, min(8192, 200_000 // plan.length, int(0.25 * self.flops_per_second / flops)))
 
-    def prediction_batch(self) -> int:
+    def prediction_batch(self, rows_on_device: int = 0) -> int:
         """The batch size to use in prediction plans."""
         return max(1, min(1024, 2**22 // sum(self.network.widths)))
 

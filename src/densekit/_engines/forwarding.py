@@ -57,5 +57,5 @@ class Forwarding(Engine):
     def steps_per_call(self, plan: Plan) -> int:
         return self.inner.steps_per_call(plan)
 
-    def prediction_batch(self) -> int:
-        return self.inner.prediction_batch()
+    def prediction_batch(self, rows_on_device: int = 0) -> int:
+        return self.inner.prediction_batch(rows_on_device)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import final
 
 import numpy as np
@@ -66,7 +67,7 @@ class Streamed(Forwarding):
 
     def __init__(self, inner: Engine, budget: int) -> None:
         super().__init__(inner)
-        self._budget = budget
+        self._budget, self.queues = budget, inner.queues
         self._windows: Windows | None = None
         self._given: Order | None = None
         self._sorted: tuple[Array, Array] | None = None
@@ -76,36 +77,62 @@ class Streamed(Forwarding):
         #: By their numbers: the windows that have been asked for, and those in the two slots.
         self._staged: dict[int, Future[Window]] = {}
         self._loads: dict[int, Future[tuple[Window, Dataset]]] = {}
-        self._windows = None
+        self._windows, self._slot, self._shift = None, 0, 0
+        #: Waits for the window that was started last, which is in `_slot`.
+        self._finish: Callable[[], Array] = partial(np.empty, 0)
+        self._in_use: list[tuple[Dataset, ExitStack]] = []
         with (
             closing(self.inner.loader()) as self._loader,
-            ThreadPoolExecutor(1) as self._stager,
+            ThreadPoolExecutor(2) as self._stagers,
             ThreadPoolExecutor(1) as self._thread,
         ):
-            yield
+            try:
+                yield
+            finally:
+                self._release()
 
     def _train(self, plan: Plan, data: Dataset, stretch: Stretch) -> Array:
-        windows, losses, done = self._cut(plan, data, stretch.order), [], 0
-        steps = windows.size * stretch.order.steps // plan.batch
-        flying: list[Callable[[], Array]] = []
-        with ExitStack() as earlier:
+        return self.start(plan, data, [stretch])()
+
+    def start(self, plan: Plan, data: Dataset, stretches: Sequence[Stretch]) -> Callable[[], Array]:
+        """Returns while at most one window is still training."""
+        waits = []
+        for stretch in stretches:
+            windows, done = self._cut(plan, data, stretch.order), 0
+            steps = windows.size * stretch.order.steps // plan.batch
             while done < len(stretch.rates):
                 number, first = divmod(stretch.first + done, steps)
                 rates = stretch.rates[done : done + steps - first]
-                window, part = self._loaded(windows, number)
-                with ExitStack() as current:
-                    current.enter_context(self._loader.using(part))
-                    own = replace(stretch, order=window.order, first=first, rates=rates)
-                    before, flying = flying, [self.inner.start(plan, part, [own])]
-                    losses += [finish() for finish in before]
-                    earlier.close()
-                    self._request(windows, number + 1)  # whose slot is now free
-                    if self.inner.queues:
-                        earlier.push(current.pop_all())
-                    else:
-                        losses.append(flying.pop()())
+                some = replace(stretch, first=first, rates=rates)
+                waits.append(self._start_within(windows, number, plan, some))
                 done += len(rates)
-            return np.concatenate(losses + [finish() for finish in flying])
+        self.name = self.inner.name
+        return lambda: np.concatenate([finish() for finish in waits])
+
+    def _start_within(
+        self, windows: Windows, number: int, plan: Plan, steps: Stretch
+    ) -> Callable[[], Array]:
+        window, part = self._loaded(windows, number)
+        own = replace(steps, order=window.order)
+        if not self.queues:
+            self._request(windows, number + 1)
+            with self._loader.using(part):
+                (losses,) = self.inner.train(plan, part, [own])
+            return lambda: losses
+        if not self._in_use or self._in_use[-1][0] is not part:
+            stack = ExitStack()
+            stack.enter_context(self._loader.using(part))
+            self._in_use.append((part, stack))
+        before, self._finish = self._finish, self.inner.start(plan, part, [own])
+        self._slot = self._slot_of(number)
+        before()
+        self._release(keep=1)
+        self._request(windows, number + 1)  # whose slot is now free
+        return self._finish
+
+    def _release(self, keep: int = 0) -> None:
+        while len(self._in_use) > keep:
+            self._in_use.pop(0)[1].close()
 
     def _cut(self, plan: Plan, data: Dataset, order: Order) -> Windows:
         given = self._given
@@ -130,10 +157,16 @@ class Streamed(Forwarding):
         wait(self._loads.values())
         self._staged, self._loads = {}, {}
 
+    def _slot_of(self, number: int) -> int:
+        return (self._shift + number) % 2
+
     def _loaded(self, windows: Windows, number: int) -> tuple[Window, Dataset]:
         if number not in self._loads:
             self._forget()
+            self._shift = self._slot + 1 - number
             self._request(windows, number)
+            self._staged[number].result()
+            self._stage(windows, number + 1)
         loaded = self._loads[number].result()
         self._stage(windows, number + 2)
         self._staged.pop(number - 1, None)
@@ -141,22 +174,21 @@ class Streamed(Forwarding):
         return loaded
 
     def _stage(self, windows: Windows, number: int) -> None:
-        def stage() -> Window:
-            self._loader.stage(window := windows[number], number % 2)
+        def stage(slot: int) -> Window:
+            self._loader.stage(window := windows[number], slot)
             return window
 
         if number < len(windows) and number not in self._staged:
-            self._staged[number] = self._stager.submit(stage)
+            self._staged[number] = self._stagers.submit(stage, self._slot_of(number))
 
     def _request(self, windows: Windows, number: int) -> None:
-        def load(staged: Future[Window]) -> tuple[Window, Dataset]:
-            return staged.result(), self._loader.load(staged.result(), number % 2)
+        def load(staged: Future[Window], slot: int) -> tuple[Window, Dataset]:
+            return staged.result(), self._loader.load(staged.result(), slot)
 
         self._stage(windows, number)
-        if not self._loads:
-            self._stage(windows, number + 1)
         if number < len(windows) and number not in self._loads:
-            self._loads[number] = self._thread.submit(load, self._staged[number])
+            slot = self._slot_of(number)
+            self._loads[number] = self._thread.submit(load, self._staged[number], slot)
 
 
 def _same(one: Order, other: Order) -> bool:

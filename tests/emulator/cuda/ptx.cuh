@@ -102,6 +102,12 @@ inline void await_bytes(u64 *tally, int round) { emulated_await_bytes(tally, rou
 template <int n> void send_to_block(void *shared, const u32 (&r)[n], u64 *tally, int rank) {
   emulated_send(shared, r, 4 * n, tally, rank);
 }
+inline void copy_to_both(void *shared, const void *global, int bytes, u64 *tally) {
+  emulated_check_alignment(global, 16);
+  for (int rank = 0; rank < 2; rank++)
+    for (int at = 0; at < bytes; at += 16)
+      emulated_send((char *)shared + at, (const u32 *)global + at / 4, 16, tally, rank);
+}
 inline void show_to_tensor_cores() {}
 inline void begin_group_mmas() {}
 inline void commit_group_mmas() { emulated_commit_mmas(); }

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from densekit._engines.base import Engine, Loader, too_large
+from densekit._engines.cuda import tuning
 from densekit._engines.cuda.carried import Carried
 from densekit._engines.cuda.graph import WORKSPACE_BYTES, Memory, Program
 from densekit._engines.cuda.lanes import Lanes
@@ -18,7 +19,7 @@ from densekit._engines.cuda.schedule import schedule
 from densekit._engines.cuda.staging import DeviceLoader
 from densekit._engines.cuda.state import DeviceState
 from densekit._engines.cuda.transfer import Awaited, DeviceData, Scratch, Uploads
-from densekit._engines.cuda.tuning import GRAIN, Target, ceil_div
+from densekit._engines.cuda.tuning import Target, ceil_div
 from densekit._engines.partners import Partner
 from densekit._engines.places import Places
 from densekit._engines.ranks import Ranks
@@ -249,7 +250,9 @@ class CudaEngine(Engine):
         order: Order,
         settings: Settings | None = None,
     ) -> None:
-        program = self._program(plan)
+        as_it_is = data.shift is None and data.mask is None
+        direct = as_it_is and tuning.predicts_by_groups(plan.batch, self.target)
+        program = self._program(plan, Source.of(data) if direct else None)
         with self.holding(data):
             task = pack_task(
                 self.held[data],
@@ -265,9 +268,8 @@ class CudaEngine(Engine):
             program.run(self.state.memory(0), task, ceil_div(order.count, plan.batch))
             self.stream.synchronize()
 
-    def prediction_batch(self) -> int:
-        rows = min(2048, (48 << 20) // ((self.network.widths[0] + sum(self.network.widths)) * 4))
-        return max(GRAIN, 1 << rows.bit_length() >> 1)
+    def prediction_batch(self, rows_on_device: int = 0) -> int:
+        return tuning.prediction_batch(self.network.widths, rows_on_device, self.target)
 
     def _order_rows(self, order: Order) -> int:
         if order.rows is None:
@@ -278,13 +280,14 @@ class CudaEngine(Engine):
         return self._rows.reserve(order.rows.nbytes)
 
     def _program(self, plan: Plan, source: Source | None = None) -> Program:
-        """With a `source`, it trains on data of that form, and may be resident."""
+        """With a `source`, it takes only data of that form, and may be resident."""
         if (plan, source) not in self._programs:
             if len(self._programs) == _MOST_PROGRAMS:
                 self._carried.recall()
                 self._programs.pop(next(iter(self._programs))).close()
             scheduled = source and resident_schedule(plan, self.target, source, 1)
-            scheduled = scheduled or schedule(plan, self.target)
+            plain = source is not None and source.is_plain
+            scheduled = scheduled or schedule(plan, self.target, plain_data=plain)
             workspace = (
                 self._workspace.reserve(WORKSPACE_BYTES) if scheduled.library_products else 0
             )

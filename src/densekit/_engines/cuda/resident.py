@@ -31,6 +31,10 @@ class Source(NamedTuple):
     packed: bool
     aligned: bool
 
+    @property
+    def is_plain(self) -> bool:
+        return self.aligned and SOURCE_TYPES[self.source] == np.float32
+
     @classmethod
     def of(cls, data: Dataset) -> "Source":
         X, width = data.X, data.X.shape[1]

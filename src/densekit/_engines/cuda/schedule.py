@@ -19,15 +19,17 @@ from densekit._engines.cuda.mixing import mixing_job
 from densekit._engines.cuda.step import Schedule, StepBuilder
 from densekit._engines.cuda.tall import Tall, build_tall
 from densekit._engines.cuda.tuning import Target
+from densekit._engines.cuda.wide import build_wide, folds
 from densekit._plan import primitives as op
 from densekit._plan.boltzmann import Boltzmann
 
 
 @lru_cache(maxsize=32)
-def schedule(plan: op.Plan, target: Target) -> Schedule:
+def schedule(plan: op.Plan, target: Target, *, plain_data: bool = False) -> Schedule:
+    """`plain_data` is dense, aligned float32 that needs no scaling, so a product can read it."""
     if isinstance(plan.network, Boltzmann):
         return GibbsScheduler(plan, plan.network, target).finish()
-    return _Scheduler(plan, target).finish()
+    return _Scheduler(plan, target, plain_data).finish()
 
 
 @lru_cache(maxsize=32)
@@ -52,8 +54,8 @@ def _limit_norms(step: StepBuilder) -> None:
 
 
 class _Scheduler:
-    def __init__(self, plan: op.Plan, target: Target) -> None:
-        self.plan = plan
+    def __init__(self, plan: op.Plan, target: Target, plain_data: bool) -> None:
+        self.plan, self.plain_data, self.gathers = plan, plain_data, True
         self.target = target
         self.arena = Arena(plan, target)
         self.step = StepBuilder(self.arena)
@@ -68,7 +70,7 @@ class _Scheduler:
         parts = [(layer.weight_parts, layer.bias_parts) for layer in job.layers]
         self.step.loss_parts = job.blocks * tuning.WARPS
         writes = {view.name for views in parts for view in views}
-        self.step.launches.append(jobs.Phase(jobs=[job], writes=writes, blocks_per_sm=job.company))
+        self.step.launches.append(jobs.Phase(jobs=[job], writes=writes))
         layers = [p.layer for p in self.plan.primitives if isinstance(p, op.Forward)]
         sums = [
             summing
@@ -87,8 +89,11 @@ class _Scheduler:
         top = [*takewhile(lambda p: isinstance(p, op.Forward), reversed(passes))][::-1]
         dense = cast(list[op.Forward], top)
         chained = dense[len(dense) - chain_length(dense, head, self.arena) :]
-        for p in passes[: len(passes) - len(chained)]:
-            self._run(p)
+        waiting = list(passes)
+        while len(waiting) > len(chained):
+            if not self._wide(waiting):
+                self._run(waiting.pop(0))
+        chained = chained[len(chained) - len(waiting) :]
         self._middle(chained, head)
         for p in plan.primitives[place + 1 :]:
             if not (isinstance(p, op.Backward) and any(p.layer == q.layer for q in chained)):
@@ -96,7 +101,27 @@ class _Scheduler:
         self.gradients.finish()
 
     def finish(self) -> Schedule:
-        return self.step.finish(penalty_parts=self.gradients.penalty_parts)
+        return self.step.finish(penalty_parts=self.gradients.penalty_parts, gathers=self.gathers)
+
+    def _wide(self, waiting: list[op.Primitive]) -> bool:
+        """Takes a prediction's next layer from the list, or two, if warp groups should make it."""
+        p, gather = waiting[0], self.plan.primitives[0]
+        predicts = not any(isinstance(q, op.RowLoss) for q in self.plan.primitives)
+        if not (predicts and isinstance(p, op.Forward) and p.x.group == 1):
+            return False
+        if p.out.width <= tuning.GRAIN or not tuning.predicts_by_groups(
+            self.arena.rows, self.target
+        ):
+            return False
+        last = cast(op.Forward, waiting.pop(1)) if waiting[1:] and folds(p, waiting[1]) else None
+        reads_data = self.plain_data and gather == op.Gather(p.x)
+        pack, job = build_wide(p, last, self.arena, reads_data=reads_data)
+        self.gathers &= not reads_data
+        self.step.preparations.append(pack)
+        writes = {(last or p).out.name}
+        self.step.launches.append(jobs.Phase(jobs=[job], writes=writes, cluster=2))
+        del waiting[0]
+        return True
 
     def _run(self, p: op.Primitive) -> None:
         match p:
@@ -114,14 +139,14 @@ class _Scheduler:
 
     def _middle(self, chained: list[op.Forward], head: op.RowLoss | op.Output) -> None:
         job = build_chain(chained, head, self.arena) if chained else self.step.output(head)
-        gather = self.step.gather(ahead=1)
-        writes = {gather.out.name}
+        gathers = [self.step.gather(ahead=1)] if self.gathers else []
+        writes = {gather.out.name for gather in gathers}
         for config in job.walk():
             if isinstance(config, jobs.Activate | jobs.Gate):
                 writes.add(config.out.name)
             elif isinstance(config, jobs.RowLoss):
                 writes.add(config.delta.name)
-        self.step.emit([job, gather], writes)
+        self.step.emit([job, *gathers], writes)
 
     def _forward(self, p: op.Forward) -> None:
         layer, arena = self.arena.layer(p.layer), self.arena

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from densekit._engines.cuda.engine import CudaEngine
 
 _PINNED_BYTES, _LEAST_PIECE_BYTES = 192 << 20, 1 << 20
-_MOST_THREADS = 12
+_MOST_THREADS = 14
 
 
 @final

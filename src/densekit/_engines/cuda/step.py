@@ -61,6 +61,8 @@ class StepBuilder:
         self.launches: list[Launch] = []
         #: The parts in which a step's loss is reported, if that is not one for each row.
         self.loss_parts = 0
+        #: Jobs that run once, before a graph's steps.
+        self.preparations: list[jobs.Job] = []
 
     def emit(self, work: list[jobs.Job], writes: set[str]) -> None:
         if work:
@@ -70,7 +72,9 @@ class StepBuilder:
     def output(self, p: op.Output | op.RowLoss) -> jobs.Rows:
         """The job for a head whose scores are in global memory."""
         scores = p.source if isinstance(p, op.Output) else p.scores
-        blocks, head = self.arena.height(scores) // WARPS, epilogues.head(p, self.arena)
+        rows, head = self.arena.height(scores), epilogues.head(p, self.arena)
+        head.lanes = tuning.head_lanes(rows, scores.width, self.target)
+        blocks = rows * head.lanes // THREADS
         return jobs.Rows(blocks=blocks, scores=self.arena.view(scores), head=head)
 
     def gather(self, ahead: int, *, marks: bool = False) -> jobs.Gather:
@@ -176,7 +180,12 @@ class StepBuilder:
         return [jobs.Phase(jobs=[job]) for job in work]
 
     def finish(
-        self, *, penalty_parts: int = 0, marks: bool = False, resident: bool = False
+        self,
+        *,
+        penalty_parts: int = 0,
+        marks: bool = False,
+        resident: bool = False,
+        gathers: bool = True,
     ) -> Schedule:
         self._mark_early_reads()
         arena, primitives = self.arena, self.arena.plan.primitives
@@ -189,9 +198,10 @@ class StepBuilder:
             step_bytes, 0 if resident else len(self.launches), self.target
         )
         loss_rows = sum(arena.height(p.scores) for p in primitives if isinstance(p, op.RowLoss))
-        optimizer, gather = arena.plan.optimizer, None
-        if isinstance(primitives[0], op.Gather) and not resident:
-            gather = jobs.Phase(jobs=[self.gather(ahead=0, marks=marks)], blocks_per_sm=3)
+        optimizer, first = arena.plan.optimizer, self.preparations
+        if isinstance(primitives[0], op.Gather) and gathers and not resident:
+            first = [self.gather(ahead=0, marks=marks), *first]
+        gather = jobs.Phase(jobs=first, blocks_per_sm=3) if first else None
         begin, task = self._begin(steps), reserve(TASK_BYTES + 16)
         layout = jobs.Layout(
             precision=self.target.precision,

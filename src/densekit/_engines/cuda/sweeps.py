@@ -21,6 +21,7 @@ class Slice(jobs.Config):
     groups: int
     tiles: int
     held: int
+    sums_stride: int
     #: Where its states lie in shared memory, and the other's.
     state: int
     given: int
@@ -103,7 +104,7 @@ def _lay_out(
     )
     if spare < 0:
         return None
-    sums_bytes = max(s.parts * rows * (s.most + 4) * 4 for s in slices)
+    sums_bytes = max(s.parts * rows * s.sums_stride * 4 for s in slices)
     passed, kept = size, size + sums_bytes
     for s in slices:
         turn_k = s.parts * target.depth
@@ -149,6 +150,7 @@ def _slice(
         groups=groups,
         tiles=ceil_div(tiles, groups),
         held=0,
+        sums_stride=padded(16 * tiles, 32) + 8,
         state=states[hidden],
         given=states[not hidden],
         passing=nowhere,

@@ -11,8 +11,6 @@ from densekit._plan import primitives as op
 
 #: A thread's registers for the gradient, and for the product of its warp's rows.
 _GRADIENT_REGISTERS, _PRODUCT_REGISTERS = 128, 64
-#: The rows that a warp takes, and the blocks that share an SM. The first that fits is used.
-_SHAPES = (16, 2), (32, 1), (16, 1)
 
 
 @dataclass(kw_only=True)
@@ -49,7 +47,8 @@ class Layer(jobs.Config):
 class Tall(jobs.Job):
     code = "Tall"
     warp_rows: int
-    company: int
+    #: The columns of the data.
+    width: int
     input: jobs.Copy
     layers: list[Layer]
     scores: jobs.Tile
@@ -67,21 +66,19 @@ def build_tall(arena: Arena) -> Tall | None:
         return None
     if not target.has_own_products or not tuning.tall_pays(arena.rows):
         return None
-    for rows, company in _SHAPES if arena.rows > 16 * WARPS * target.sms else _SHAPES[-1:]:
-        trial = _Builder(deepcopy(arena), rows, company).build(forwards)
-        registers = sum(x.tile_m * x.tile_n // 32 + 4 * ceil_div(x.n, 64) for x in trial.layers)
-        room = target.shared_bytes // company - 1024
-        if registers <= _GRADIENT_REGISTERS // company and trial.shared_bytes <= room:
-            return _Builder(arena, rows, company).build(forwards)
+    for rows in (32, 16) if arena.rows > 16 * WARPS * target.sms else (16,):
+        trial = _Builder(deepcopy(arena), rows).build(forwards)
+        registers = sum((x.tile_m + 16) * x.tile_n // 32 for x in trial.layers)
+        if registers <= _GRADIENT_REGISTERS and trial.shared_bytes <= target.shared_bytes - 1024:
+            return _Builder(arena, rows).build(forwards)
     return None
 
 
 class _Builder:
-    def __init__(self, arena: Arena, warp_rows: int, company: int) -> None:
-        self.company = company
+    def __init__(self, arena: Arena, warp_rows: int) -> None:
         self.arena, self.target, self.warp_rows = arena, arena.target, warp_rows
         chunks = ceil_div(arena.rows, WARPS * warp_rows)
-        self.blocks = ceil_div(chunks, ceil_div(chunks, company * self.target.sms))
+        self.blocks = ceil_div(chunks, ceil_div(chunks, self.target.sms))
         self.floor = Tiles(self.target, WARPS * warp_rows)
 
     def build(self, forwards: list[op.Forward]) -> Tall:
@@ -94,7 +91,7 @@ class _Builder:
             blocks=self.blocks,
             shared_bytes=self.floor.size,
             warp_rows=self.warp_rows,
-            company=self.company,
+            width=forwards[0].x.width,
             input=rows,
             layers=layers,
             scores=tiles[loss.scores],
@@ -134,7 +131,7 @@ class _Builder:
         )
 
     def _span(self, width: int) -> int:
-        crowding = self.company * (2 if self.target.precision == "float32" else 1)
+        crowding = 2 if self.target.precision == "float32" else 1
         most = 32 * _PRODUCT_REGISTERS // self.warp_rows // crowding
         return max(span for span in range(8, most + 1, 8) if width % span == 0)
 
@@ -150,4 +147,4 @@ def _gradient_tile(k: int, n: int) -> tuple[int, int]:
         for down, across in product(range(1, WARPS + 1), repeat=2)
         if down * across <= WARPS and k % (16 * down) == 0 and n % (8 * across) == 0
     ]
-    return min(shapes, key=lambda shape: (shape[0] * shape[1], sum(shape)))
+    return min(shapes, key=lambda shape: (shape[0] * shape[1], sum(shape), shape[1]))

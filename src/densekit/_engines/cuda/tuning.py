@@ -20,6 +20,8 @@ WARPS = THREADS // 32
 GRAIN = 16
 #: The rows of a batch that a resident model takes at a time, and the lines of its products' tiles.
 CHUNK = 64
+#: The rows of a prediction that a cluster takes through a wide layer at a time.
+CLUSTER_ROWS = 256
 
 _BYTES_PER_NS = 64  # from L2 into one SM
 _FMAS_PER_NS = 1100  # in one SM, in TF32
@@ -65,7 +67,7 @@ class Target:
 
     @property
     def multiplies_by_groups(self) -> bool:
-        """Whether a resident model uses Hopper's `wgmma`."""
+        """Whether resident models and long predictions use Hopper's `wgmma`."""
         return self.arch == 90 and self.precision == "tf32"
 
     def shared_by(self, models: int) -> "Target":
@@ -159,6 +161,27 @@ def uses_library(shape: Shape, target: Target, *, training: bool) -> bool:
         return not target.laned
     own = _estimate([shape], choose_tiles([shape], target), target)
     return own > (16_000 if training else 400_000)
+
+
+def prediction_batch(widths: Sequence[int], rows_on_device: int, target: Target) -> int:
+    """Rows that come from the host are bound by the link, and gain nothing from tall batches."""
+    row_bytes, wave = 4 * (widths[0] + sum(widths)), target.sms // 2 * CLUSTER_ROWS
+    for rows in (4 * wave, wave) if target.multiplies_by_groups else ():
+        if 2 * rows <= rows_on_device and rows * row_bytes <= 1 << 30:
+            return rows
+    return max(GRAIN, 1 << min(2048, (48 << 20) // row_bytes).bit_length() >> 1)
+
+
+def predicts_by_groups(rows: int, target: Target) -> bool:
+    """Whether a prediction's batch has the rows to keep every SM's warp groups busy."""
+    whole = rows % CLUSTER_ROWS == 0 and rows >= target.sms // 2 * CLUSTER_ROWS > 0
+    return target.multiplies_by_groups and not target.laned and whole
+
+
+def head_lanes(rows: int, width: int, target: Target) -> int:
+    """The lanes that share a row of scores. A block must have whole rows of the batch."""
+    lanes = min(32, _next_power(ceil_div(width, 4)))
+    return lanes if rows * lanes % THREADS == 0 and rows > 64 * target.sms else 32
 
 
 def tiling(

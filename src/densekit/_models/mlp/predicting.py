@@ -109,7 +109,8 @@ class Predicting(Model):
         choice = choose_engine(runner, X, runner.precision, dtype, flops, predicting=True)
         with runner._keeper.using(network, *choice) as engine:
             engine.write(State.fresh(weights.flat[None]))
-            plan = prediction_plan(network, engine.prediction_batch(), layer)
+            batch = engine.prediction_batch(len(data) * isinstance(X, DeviceArray))
+            plan = prediction_plan(network, batch, layer)
             width = plan.output.width
             shape = (len(data),) if flat and width == 1 else (len(data), width)
             if isinstance(X, DeviceArray) and in_place and engine.dtype == dtype:

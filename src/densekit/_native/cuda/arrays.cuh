@@ -15,7 +15,15 @@ template <class F> DK_INLINE void each_element(const ArrayJob &job, F f) {
   const Data &data = job.data;
   data.visit([&](auto *values) {
     const i64 count = job.rows * job.columns, stride = i64(gridDim.x) * threads;
-    for (i64 i = i64(blockIdx.x) * threads + threadIdx.x; i < count; i += stride)
+    i64 i = i64(blockIdx.x) * threads + threadIdx.x;
+    // Packed values need no division, and several can be on their way at once.
+    if (data.row_stride == job.columns && data.column_stride == 1)
+      for (; i + 3 * stride < count; i += 4 * stride) {
+        const auto a = values[i], b = values[i + stride];
+        const auto c = values[i + 2 * stride], d = values[i + 3 * stride];
+        f(i, a), f(i + stride, b), f(i + 2 * stride, c), f(i + 3 * stride, d);
+      }
+    for (; i < count; i += stride)
       f(i, values[i / job.columns * data.row_stride + i % job.columns * data.column_stride]);
   });
 }

@@ -169,7 +169,7 @@ using HeadOf = typename C::Head::template Code<Plan, typename C::Head>;
 // A head as a job of its own, for scores in global memory.
 template <class Plan, class C> struct Rows {
   static DK_INLINE void run(const Frame<Plan> &frame, int block) {
-    const int row = block * warps + warp();
+    const int row = block * (threads / C::Head::lanes) + threadIdx.x / C::Head::lanes;
     const HeadOf<Plan, C> head(frame, row);
     await_previous_kernel();
     head.apply(frame, frame.template view<typename C::Scores>(row), nullptr);

@@ -13,3 +13,4 @@
 #include "cuda/sweeps.cuh"
 #include "cuda/tables.cuh"
 #include "cuda/tall.cuh"
+#include "cuda/wide.cuh"

@@ -168,6 +168,14 @@ DK_INLINE void send_to_block(void *shared, const u32 (&r)[2], u64 *tally, int ra
                "r"(r[0]), "r"(r[1]), "r"(address_in_block(tally, rank))
                : "memory");
 }
+// Copies to the same place in both blocks of a cluster of two, and counts the bytes in each tally.
+DK_INLINE void copy_to_both(void *shared, const void *global, int bytes, u64 *tally) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
+      "l"(global), "r"(bytes), "r"(shared_address(tally)), "h"((unsigned short)3)
+      : "memory");
+}
 
 // Lets `group_mma` see this thread's stores to shared memory, once a barrier has followed.
 DK_INLINE void show_to_tensor_cores() {

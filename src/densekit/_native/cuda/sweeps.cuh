@@ -34,7 +34,7 @@ template <class Plan, class C, class S> struct SideSlice {
   static constexpr int parts = warps / S::groups, turn_k = parts * Precision::depth;
   static constexpr int turns = ceil_div(S::k, turn_k);
   static constexpr int held_k = S::held < turns ? S::held * turn_k : S::k;
-  static constexpr int sums_stride = S::most + 4;
+  static constexpr int sums_stride = S::sums_stride;
   static constexpr int quads = ceil_div(C::rows * S::most / 4, threads);
 
   const int first, count; // of its units
@@ -81,8 +81,14 @@ template <class Plan, class C, class S> struct SideSlice {
         fragment<typename S::Passing>(held[turn][tile], tile, takes(turn) ? own_k(turn) : 0);
   }
 
+  // The shift keeps both the writes and the reads free of bank conflicts.
+  static DK_INLINE float *sums(int part, int row) {
+    return reinterpret_cast<float *>(shared_memory() + C::sums) +
+           (part * C::rows + row) * sums_stride + (row & 4) * 2;
+  }
+
   // Leaves each warp's part of the units' inputs in shared memory.
-  DK_INLINE void multiply(float *sums) const {
+  DK_INLINE void multiply() const {
     const States<T, C::rows, S::given> given;
     WarpTile<Precision, 16 * S::tiles, C::rows> product;
 #pragma unroll
@@ -99,7 +105,7 @@ template <class Plan, class C, class S> struct SideSlice {
             given, 0, own_k(turn));
     product.each_pair([&](int unit, int row, float upper, float lower) {
       unit += warp() / parts * S::tiles * 16;
-      float *p = sums + (warp() % parts * C::rows + row) * sums_stride + unit;
+      float *p = sums(warp() % parts, row) + unit;
       if (S::groups * S::tiles * 16 == S::most || unit < S::most)
         p[0] = upper, p[sums_stride] = lower;
     });
@@ -148,8 +154,7 @@ template <class Plan, class C, class S> struct SideSlice {
     });
     if (!Half::opens || frame.turn)
       other.receive();
-    float *sums = reinterpret_cast<float *>(shared_memory() + C::sums);
-    multiply(sums);
+    multiply();
     __syncthreads();
     each_quad([&](int i, int row, int column, bool inside) {
       if (!inside)
@@ -157,7 +162,7 @@ template <class Plan, class C, class S> struct SideSlice {
       Quad<float> q = {};
 #pragma unroll
       for (int part = 0; part < parts; part++)
-        q += load(sums + (part * C::rows + row) * sums_stride + column);
+        q += load(sums(part, row) + column);
       q = draw.apply(row0 + row, first + column, q, fetched[i]);
       if constexpr (!Half::closes)
         send(i, as_operand<Precision>(q));

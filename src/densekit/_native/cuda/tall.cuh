@@ -14,11 +14,12 @@ template <class Plan, class C, class L> struct TallLayer {
   using Precision = typename Plan::Precision;
   using T = typename Precision::Operand;
   static constexpr int across = L::n / L::tile_n, tiles = L::k / L::tile_m * across;
-  static constexpr int bias_tiles = ceil_div(L::n, 8 * warps);
 
-  WarpTile<Precision, L::tile_m, L::tile_n> weight_sums;
-  WarpTile<Precision, 16, 8> bias_sums[bias_tiles]; // each of whose rows has them
+  // Below the warp's tile of the weights' gradient are 16 rows that each have the biases'.
+  WarpTile<Precision, L::tile_m + 16, L::tile_n> sums;
 
+  static DK_INLINE int tile_row() { return warp() / across * L::tile_m; }
+  static DK_INLINE int tile_column() { return warp() % across * L::tile_n; }
   template <class Tile, bool k_major, bool rounded = true> static DK_INLINE auto operand() {
     return SharedOperand<Precision, k_major, Tile::stride, rounded>{tile_at<Tile, T>()};
   }
@@ -29,6 +30,9 @@ template <class Plan, class C, class L> struct TallLayer {
     stage<1, L::n, 0>(tile_at<typename L::Biases, float>(), frame.parameters + L::Epilogue::biases,
                       0);
   }
+
+  // The row that a product takes in this one's place. Rows 8 apart would share their banks.
+  static DK_INLINE int turned(int row) { return row ^ (row >> 1 & 4); }
 
   // Multiplies the warp's rows by the weights, and calls keep(row, column, make(row, column, sums))
   // for each quad. No load can pass a store, so all are made before any is kept.
@@ -42,16 +46,21 @@ template <class Plan, class C, class L> struct TallLayer {
       WarpTile<Precision, C::warp_rows, span> product;
 #pragma unroll 4
       for (int at = 0; at < k; at += Precision::depth)
-        product.add(operand<Rows, true>(), top, operand<typename L::Weights, transposed, false>(),
-                    first, at);
+        product.add(
+            [&](u32(&r)[4], int tile) {
+              load_matrices(r, tile_at<Rows, T>(top + 16 * tile + turned(lane() % 16)) + at +
+                                   lane() / 16 * Precision::depth / 2);
+            },
+            operand<typename L::Weights, transposed, false>(), first, at);
       decltype(make(0, 0, {})) made[C::warp_rows * span / 128];
       int count = 0;
       product.each_quad([&](int row, int column, const Quad<float> &sum) {
-        made[count++] = make(top + row, first + column, sum);
+        made[count++] = make(top + turned(row), first + column, sum);
       });
       count = 0;
-      product.each_place(
-          [&](int, int, int row, int column) { keep(top + row, first + column, made[count++]); });
+      product.each_place([&](int, int, int row, int column) {
+        keep(top + turned(row), first + column, made[count++]);
+      });
     }
   }
 
@@ -73,23 +82,20 @@ template <class Plan, class C, class L> struct TallLayer {
 
   // Adds the gradient of the chunk's first `rows`, and then makes the deltas of the layer below.
   DK_INLINE void backward(const Frame<Plan> &frame, int rows) {
-    const auto deltas = operand<typename L::Delta, false>();
-    const auto ones = [](u32(&r)[4], int) {
-      if constexpr (sizeof(T) == 2)
+    const auto inputs = [](u32(&r)[4], int tile, int at) {
+      if (16 * tile < L::tile_m)
+        operand<typename L::Input, false>().fragment(r, tile_row() + 16 * tile, at);
+      else if constexpr (sizeof(T) == 2)
         r[0] = r[1] = r[2] = r[3] = T::pair(1, 1);
       else
         r[0] = r[1] = r[2] = r[3] = __float_as_uint(1);
     };
     __syncthreads();
-#pragma unroll 4
-    for (int at = 0; at < rows; at += Precision::depth) {
-      if (tiles == warps || warp() < tiles)
-        weight_sums.add(operand<typename L::Input, false>(), warp() / across * L::tile_m, deltas,
-                        warp() % across * L::tile_n, at);
-#pragma unroll
-      for (int i = 0; i < bias_tiles; i++)
-        bias_sums[i].add(ones, deltas, smaller(8 * (i * warps + warp()), L::n - 8), at);
-    }
+    if (tiles == warps || warp() < tiles)
+#pragma unroll 8
+      for (int at = 0; at < rows; at += Precision::depth)
+        sums.add([&](u32(&r)[4], int tile) { inputs(r, tile, at); },
+                 operand<typename L::Delta, false>(), tile_column(), at);
     __syncthreads();
     if constexpr (L::has_down) {
       const EpilogueOf<Plan, typename L::Down> epilogue(frame);
@@ -105,16 +111,14 @@ template <class Plan, class C, class L> struct TallLayer {
   }
 
   DK_INLINE void hand_over(const Frame<Plan> &frame, int block) const {
-    float *weights = frame.template view<typename L::WeightParts>(block);
-    weights += warp() / across * L::tile_m * L::n + warp() % across * L::tile_n;
     if (tiles == warps || warp() < tiles)
-      weight_sums.each_quad([&](int row, int column, const Quad<float> &sum) {
-        store(weights + row * L::n + column, sum);
-      });
-#pragma unroll
-    for (int i = 0; i < bias_tiles; i++)
-      bias_sums[i].each_quad([&](int row, int column, const Quad<float> &sum) {
-        if (column += 8 *(i * warps + warp()); row == 0 && column < L::n)
+      sums.each_quad([&](int row, int column, const Quad<float> &sum) {
+        column += tile_column();
+        if (row < L::tile_m)
+          store(frame.template view<typename L::WeightParts>(block,
+                                                             (tile_row() + row) * L::n + column),
+                sum);
+        else if (row == L::tile_m && tile_row() == 0)
           store(frame.template view<typename L::BiasParts>(block, column), sum);
       });
   }
@@ -133,6 +137,18 @@ struct TallPass<Plan, C, List<Layers...>> : TallLayer<Plan, C, Layers>... {
     TallLayer<Plan, C, L>::backward(frame, rows);
   }
 
+  // The next kernel gathers the next step's rows, and would wait long for such short reads.
+  static DK_INLINE void prefetch_next(const Frame<Plan> &frame, int row) {
+    const Data &data = frame.task().data;
+    const int index =
+        frame.slot + 1 < frame.count && row < Plan::rows ? frame.later(1).indices()[row] : -1;
+    if (index >= 0 && !data.row_starts && data.column_stride == 1)
+      data.visit([&](auto *values) {
+        for (int column = 0; column < C::width; column += 64 / sizeof(*values))
+          prefetch_line(values + index * data.row_stride + column);
+      });
+  }
+
   DK_INLINE void run(const Frame<Plan> &frame, int block) {
     using From = typename C::Input::Origin;
     const int own_row = threadIdx.x / C::Head::lanes;
@@ -146,6 +162,7 @@ struct TallPass<Plan, C, List<Layers...>> : TallLayer<Plan, C, Layers>... {
       stage<chunk, From::ld, C::Input::To::stride>(tile_at<typename C::Input::To, T>(),
                                                    frame.template view<From>(row0), From::ld, rows);
       commit_copies();
+      prefetch_next(frame, row0 + own_row);
       await_copies<0>();
       __syncthreads();
       (TallLayer<Plan, C, Layers>::forward(frame, row0), ...);
