@@ -72,6 +72,7 @@ template <int n> void load_fresh(u32 (&r)[n], const void *global) {
   memcpy(r, global, 4 * n);
 }
 inline void copy_async_16(void *shared, const void *global) { emulated_copy(shared, global); }
+inline void copy_async_16_and_prefetch(void *to, const void *from) { emulated_copy(to, from); }
 inline void commit_copies() { emulated_commit(); }
 template <int pending> void await_copies() { emulated_await_copies(pending); }
 template <int n> void load_matrices(u32 (&r)[n], const void *row) {
@@ -108,6 +109,8 @@ inline void copy_to_both(void *shared, const void *global, int bytes, u64 *tally
     for (int at = 0; at < bytes; at += 16)
       emulated_send((char *)shared + at, (const u32 *)global + at / 4, 16, tally, rank);
 }
+inline void await_turn(int) {}
+inline void give_turn(int) {}
 inline void show_to_tensor_cores() {}
 inline void begin_group_mmas() {}
 inline void commit_group_mmas() { emulated_commit_mmas(); }

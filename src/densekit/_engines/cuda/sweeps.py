@@ -6,7 +6,7 @@ from densekit._engines.cuda import gibbs_jobs, jobs, tuning
 from densekit._engines.cuda.tuning import THREADS, WARPS, Target, ceil_div, padded
 
 #: A thread's registers for weights and sums. The rest of its 255 go to the draws.
-_REGISTERS = 176
+_REGISTERS = 192
 _TALLY_BYTES = 128
 
 

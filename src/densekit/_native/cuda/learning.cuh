@@ -90,16 +90,24 @@ template <class Plan, class C> struct Ascend {
         frame.slots[at + i] = velocity;
       return;
     }
+    const auto each = [&](auto next) {
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      Real &value = f.parameters[i];
-      if (row < m)
-        value = ascended<true>(value, sum[i], &f.velocities[i], rates, penalties.l1);
-      else if (row == m)
-        value = ascended<false>(value, sum[i], &f.velocities[i], rates, Real(0));
-      else if (column + i < C::Hidden::width)
-        value = next_centre(value, sum[i], C::centred, rates.per_weight, penalties);
-    }
+      for (int i = 0; i < 4; i++)
+        f.parameters[i] = next(i, f.parameters[i], &f.velocities[i]);
+    };
+    if (row < m)
+      each([&](int i, Real weight, Real *velocity) {
+        return ascended<true>(weight, sum[i], velocity, rates, penalties.l1);
+      });
+    else if (row == m)
+      each([&](int i, Real bias, Real *velocity) {
+        return ascended<false>(bias, sum[i], velocity, rates, Real(0));
+      });
+    else
+      each([&](int i, Real centre, Real *) {
+        const Real next = next_centre(centre, sum[i], C::centred, rates.per_weight, penalties);
+        return column + i < C::Hidden::width ? next : centre;
+      });
     store_parameters(frame, at, f.parameters);
     if constexpr (C::momentum)
       store(frame.slots + at, f.velocities);

@@ -80,7 +80,11 @@ template <int m> struct NarrowShare {
 // One instruction's depth, for `squares` of the result, in as few of Hopper's products as serve.
 template <int squares, int k>
 DK_INLINE void issue(Quad<float> *c, const u32 (&a)[4], u32 described) {
-  constexpr int now = squares >= 8 ? 8 : squares >= 4 ? 4 : squares >= 2 ? 2 : 1;
+  constexpr int now = squares >= 25  ? 25
+                      : squares >= 8 ? 8
+                      : squares >= 4 ? 4
+                      : squares >= 2 ? 2
+                                     : 1;
   group_mma<32 * k>(reinterpret_cast<float (&)[4 * now]>(*c), a, described);
   if constexpr (squares > now)
     issue<squares - now, k>(c + now, a, described + now * 2 * k);

@@ -45,6 +45,12 @@ DK_INLINE void copy_async_16(void *shared, const void *global) {
                "l"(global)
                : "memory");
 }
+// The same, for a row that is read piece by piece. The L2 cache fetches the next pieces too.
+DK_INLINE void copy_async_16_and_prefetch(void *shared, const void *global) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(shared_address(shared)),
+               "l"(global)
+               : "memory");
+}
 DK_INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int pending> DK_INLINE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
@@ -221,5 +227,22 @@ DK_GROUP_MMA(64,
              "23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36",
              DK_FOUR(0), DK_FOUR(4), DK_FOUR(8), DK_FOUR(12), DK_FOUR(16), DK_FOUR(20), DK_FOUR(24),
              DK_FOUR(28))
+#define DK_TWENTY(i) DK_FOUR(i), DK_FOUR(i + 4), DK_FOUR(i + 8), DK_FOUR(i + 12), DK_FOUR(i + 16)
+DK_GROUP_MMA(200,
+             "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,"
+             "%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,"
+             "%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,"
+             "%60,%61,%62,%63,%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,"
+             "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99}, "
+             "{%100,%101,%102,%103}, %104",
+             DK_TWENTY(0), DK_TWENTY(20), DK_TWENTY(40), DK_TWENTY(60), DK_TWENTY(80))
+
+// A block's two warp groups can take turns. These order no memory: they only pace the groups.
+DK_INLINE void await_turn(int group) {
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+}
+DK_INLINE void give_turn(int group) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + group) : "memory");
+}
 
 } // namespace dk

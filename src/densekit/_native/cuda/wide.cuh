@@ -99,7 +99,7 @@ template <class Plan, class C> struct WideFeed {
 #pragma unroll
       for (int half = 0; half < 2; half++)
         if (column < C::width)
-          copy_async_16(own_inputs(stage, half), rows[half] + column);
+          copy_async_16_and_prefetch(own_inputs(stage, half), rows[half] + column);
         else if (C::width < W::k)
           store(own_inputs(stage, half), Quad<float>{});
       stage = stage + 1 < C::stages ? stage + 1 : 0;
@@ -205,7 +205,15 @@ template <class Plan, class C> struct Wide {
         Sums tile;
 #pragma unroll 1
         for (int packet = 1; packet < P::count; packet++)
-          take(tile, [&](const auto &...given) { start_products(tile, given...); });
+          take(tile, [&](const auto &...given) {
+            // In step, both groups would leave the tensor cores idle while they fetch.
+            const int group = warp() / 4;
+            if (group || packet > 1)
+              await_turn(group);
+            start_products(tile, given...);
+            if (!group || packet + 1 < P::count)
+              give_turn(1 - group);
+          });
         take(tile, [&](const float *packet, const auto &...) {
           if constexpr (W::folds)
             fold(frame, tile, packet, top, pass);
