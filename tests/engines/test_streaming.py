@@ -113,6 +113,16 @@ def test_a_gpu_streams_by_itself_what_it_cannot_hold(any_gpu, monkeypatch):
         assert streaming.streamed(engine, [huge], None)._budget <= any_gpu.free_bytes() / 4
 
 
+@pytest.mark.parametrize(("batch", "rows"), [(1000, 64_000), (100_000, 100_000)])
+def test_a_gpu_s_own_windows_are_small_unless_a_batch_is_not(batch, rows):
+    problem, X = Problem((784, 3), batch, 1), np.broadcast_to(np.float32(1), (10**7, 784))
+    engine, data = problem.reference(), Dataset(X)
+    engine.on_gpu, engine.free_bytes = True, lambda: 20 << 30
+    streamed = streaming.streamed(engine, [data], None)
+    with streamed.holding(data):
+        assert streamed._cut(problem.plan("adam"), data, Order(len(X))).size == rows
+
+
 def test_the_cpu_streams_by_itself_a_file_too_large_to_cache(tmp_path, monkeypatch):
     np.save(tmp_path / "X.npy", X := np.zeros((100, 10)))
     mapped = Dataset(np.load(tmp_path / "X.npy", mmap_mode="r")[:, 1:])

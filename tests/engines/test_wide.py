@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from densekit._engines.cuda import engine as cuda_engine
 from densekit._engines.cuda import tuning, wide
 from densekit._engines.cuda.engine import CudaEngine
 from densekit._engines.cuda.layout import Arena
@@ -15,7 +16,8 @@ from tests.engines.test_resident import H100
 
 
 @pytest.fixture(autouse=True)
-def _no_chain(monkeypatch, reschedule):
+def _no_chain_and_programs_kept(monkeypatch, reschedule):
+    monkeypatch.setattr(cuda_engine, "_KEPT_BYTES", 1 << 40)
     monkeypatch.setattr(tuning, "chain_pays", lambda *_: False)
 
 
@@ -78,4 +80,14 @@ def test_real_sizes(gpu, widths):
     ],
 )
 def test_a_batch_grows_with_the_rows_while_memory_allows(widths, rows, batch):
-    assert tuning.prediction_batch(widths, rows, H100) == batch
+    assert tuning.prediction_batch(widths, rows, lambda: 70 << 30, H100) == batch
+    assert tuning.prediction_batch(widths, rows, lambda: 1 << 30, H100) <= 2048
+
+
+def test_large_activations_are_not_kept(any_gpu, monkeypatch):
+    monkeypatch.setattr(cuda_engine, "_KEPT_BYTES", 1000)
+    problem, device = Problem((8, 30, 2), 256, 9), Guarded(any_gpu)
+    device.sms = 2
+    with CudaEngine(problem.network, "tf32", device) as engine:
+        assert problem.predict(engine).tobytes() == problem.predict(engine).tobytes()
+        assert not engine._programs

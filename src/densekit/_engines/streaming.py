@@ -17,7 +17,9 @@ from densekit._plan.primitives import Plan
 from densekit._plan.windows import Window, Windows, arrays_of
 from densekit._typing import Array
 
-_HOST_BUDGET, _DEVICE_BUDGET = 512 << 20, 384 << 20
+_HOST_BUDGET, _DEVICE_BUDGET = 512 << 20, 2 << 30
+#: Left to itself, a GPU takes two windows of this size in all, unless two batches are larger.
+_DEVICE_WINDOWS = 384 << 20
 #: Under this size it is not worth asking a GPU whether the data fits.
 _SMALL_BYTES = 64 << 20
 #: Given a number's name and its value now, it returns the value before a checkpoint, if any.
@@ -58,6 +60,7 @@ def streamed(
         # A power of two, so that the order of rows seldom depends on what else is on the GPU.
         chosen = min(_DEVICE_BUDGET, 1 << (free // 4).bit_length() >> 1) * (size > 0.75 * free)
         budget = recall(f"windows for {size} bytes", chosen) or None
+        return engine if budget is None else Streamed(engine, budget, _DEVICE_WINDOWS)
     return engine if budget is None else Streamed(engine, budget)
 
 
@@ -65,9 +68,9 @@ def streamed(
 class Streamed(Forwarding):
     """Rows to score are read from the host, a piece at a time, as for any prediction."""
 
-    def __init__(self, inner: Engine, budget: int) -> None:
+    def __init__(self, inner: Engine, budget: int, preferred: int | None = None) -> None:
         super().__init__(inner)
-        self._budget, self.queues = budget, inner.queues
+        self._budget, self._preferred, self.queues = budget, preferred or budget, inner.queues
         self._windows: Windows | None = None
         self._given: Order | None = None
         self._sorted: tuple[Array, Array] | None = None
@@ -144,6 +147,7 @@ class Streamed(Forwarding):
                 f"Two batches of the data take {2 * row_bytes * plan.batch:,.0f} bytes, but the "
                 f"limit is {self._budget:,}. Raise max_data_memory, or use a smaller batch."
             )
+        batches = min(batches, max(1, int(self._preferred / 2 / row_bytes) // plan.batch))
         if order.key is not None and order.rows is not None:
             if self._sorted is None or self._sorted[0] is not order.rows:
                 self._sorted = order.rows, np.sort(order.rows)

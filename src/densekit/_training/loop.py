@@ -22,6 +22,8 @@ from densekit._typing import Array
 
 #: Reads the parameters of the model, (1, P), from wherever it is training.
 Reader = Callable[[], Array]
+#: A course's orders are all made at its start, and each may be an array.
+_COURSE_ROWS = 1 << 24
 
 
 class Ending(Enum):
@@ -173,7 +175,8 @@ class Loop:
         is_busy = self._rest or self.ending or self.awaits_validation
         if not is_busy and (epochs := self._sure_epochs(ahead)) > 0:
             numbers = range(self._epochs_begun, self.schedule.epochs)
-            numbers = numbers[: min(epochs, 1 if self._first else max(1, most // self._steps))]
+            fitting = max(1, min(most // self._steps, _COURSE_ROWS // self.rows))
+            numbers = numbers[: min(epochs, 1 if self._first else fitting)]
             self._epochs_begun = numbers.stop
             seen = [self._rows_before + n * self.rows for n in numbers]
             if self._was_fresh and not numbers.start:

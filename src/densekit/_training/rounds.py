@@ -1,9 +1,10 @@
 """The estimators' epoch loop: in each round, every model with a place runs its next steps."""
 
+import signal
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 from densekit._engines import ranks
@@ -13,7 +14,7 @@ from densekit._engines.places import Course, Places, Rows
 from densekit._engines.ranked import sharing_work
 from densekit._training.checkpoints import recall_from
 from densekit._training.loop import Loop
-from densekit._training.signals import are_heard
+from densekit._training.signals import Signals, are_heard
 from densekit._typing import Array
 
 _Round = tuple[dict[int, tuple[Loop, Course]], Callable[[], dict[int, Array]]]
@@ -26,8 +27,10 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
     """
     validations, page = [x.validation.rows.data for x in loops if x.validation], loops[0].page
 
+    signals = page.signals if page else Signals()
+
     def is_halted() -> bool:
-        return bool((halt and halt.is_set()) or (page and page.is_stopping()))
+        return bool((halt and halt.is_set()) or (page.is_stopping() if page else signals.received))
 
     datasets = [*(loop.data for loop in loops), *validations]
     engine = sharing_work(engine, datasets, loops[0].most_bytes, recall_from(page))
@@ -36,16 +39,20 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
         # With a checkpoint, Ctrl-C waits for the round's end, and is raised once that is saved.
         # Without one it ends only the fit, unless other ranks or a checkpoint must hear of it.
         answered = () if ranks.current().are_joined or are_heard() else (KeyboardInterrupt,)
-        with page.signals.deferred() if page else suppress(*answered):
+        with signals.deferred() if page else suppress(*answered), ExitStack() as stack:
+            if answered and rounds.ahead and not page:  # or epochs would be trained but not counted
+                stack.enter_context(signals.listening([signal.SIGINT]))
+                stack.enter_context(signals.deferred())
             while (rounds.waiting or rounds.seated) and not is_halted():
                 rounds.run_one()
                 if page and rounds.is_due():
                     rounds.save()
                     page.flush()
+            rounds.settle()
             if page:
                 rounds.save()
                 page.flush_if_stopping()
-        whole = not (rounds.waiting or rounds.seated)
+        whole = not (rounds.waiting or rounds.seated or (signals.received and not page))
         for place, loop in rounds.seated.items():
             loop.finish(rounds.places.read(place))
     return whole
@@ -60,7 +67,7 @@ class _Rounds:
         self._free = list(reversed(range(places.count)))
         # The host's work would leave a GPU idle. So a round's losses are looked at only once the
         # next has been started, unless one model's checkpoints must fall on their epochs.
-        self._ahead = places.count > 1 or (places.engine.queues and loops[0].page is None)
+        self.ahead = places.count > 1 or (places.engine.queues and loops[0].page is None)
         self._most = places.most_steps
         self._flying: _Round | None = None
 
@@ -68,16 +75,21 @@ class _Rounds:
         self._seat()
         self._validate()
         landed, self._flying = self._flying, self._start()
-        if not self._ahead:
+        if not self.ahead:
             landed, self._flying = self._flying, None
         self._land(landed)
 
     def is_due(self) -> bool:
         return any(x.page and x.page.is_due(x.epochs_run) for x in self.seated.values())
 
-    def save(self) -> None:
+    def settle(self) -> None:
+        """Hears the round that is under way, if there is one."""
         landed, self._flying = self._flying, None
-        self._land(landed)
+        if landed:
+            self._land(landed)
+
+    def save(self) -> None:
+        self.settle()
         for place, loop in self.seated.items():
             loop.save(self.places.read(place))
 
@@ -101,7 +113,7 @@ class _Rounds:
         courses = {
             place: (loop, course)
             for place, loop in self.seated.items()
-            if (course := loop.next_course(self._most, ahead=self._ahead))
+            if (course := loop.next_course(self._most, ahead=self.ahead))
         }
         if not courses:
             return None

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,9 +40,9 @@ class Signals:
         self._defers = False
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, numbers: Iterable[int] = _USUAL) -> Iterator[None]:
         """After SIGTERM it ends in `SystemExit`. A program's own handlers are left in place."""
-        ours = [n for n in _USUAL if _on_main_thread() and signal.getsignal(n) == _USUAL[n]]
+        ours = [n for n in numbers if _on_main_thread() and signal.getsignal(n) == _USUAL[n]]
         for number in ours:
             signal.signal(number, self._hear)
         try:

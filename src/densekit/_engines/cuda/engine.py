@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 #: A prediction moves about this much input, and at most this much output, at a time.
 _CHUNK_BYTES = 32 << 20
 _MOST_PROGRAMS = 4
+#: A fitted model keeps no more than this of a long prediction's activations.
+_KEPT_BYTES = 64 << 20
 
 
 @final
@@ -251,8 +253,9 @@ class CudaEngine(Engine):
         settings: Settings | None = None,
     ) -> None:
         as_it_is = data.shift is None and data.mask is None
-        direct = as_it_is and tuning.predicts_by_groups(plan.batch, self.target)
-        program = self._program(plan, Source.of(data) if direct else None)
+        tall = tuning.predicts_by_groups(plan.batch, self.target)
+        source = Source.of(data) if tall and as_it_is else None
+        program = self._program(plan, source)
         with self.holding(data):
             task = pack_task(
                 self.held[data],
@@ -267,9 +270,13 @@ class CudaEngine(Engine):
             )
             program.run(self.state.memory(0), task, ceil_div(order.count, plan.batch))
             self.stream.synchronize()
+        if tall and program.arena.size > _KEPT_BYTES:
+            self._programs.pop((plan, source)).close()
 
     def prediction_batch(self, rows_on_device: int = 0) -> int:
-        return tuning.prediction_batch(self.network.widths, rows_on_device, self.target)
+        return tuning.prediction_batch(
+            self.network.widths, rows_on_device, self.free_bytes, self.target
+        )
 
     def _order_rows(self, order: Order) -> int:
         if order.rows is None:

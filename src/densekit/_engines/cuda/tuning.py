@@ -5,7 +5,7 @@ timed at run time: the same device always runs the same kernels, and so gives th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
@@ -163,11 +163,13 @@ def uses_library(shape: Shape, target: Target, *, training: bool) -> bool:
     return own > (16_000 if training else 400_000)
 
 
-def prediction_batch(widths: Sequence[int], rows_on_device: int, target: Target) -> int:
+def prediction_batch(
+    widths: Sequence[int], rows_on_device: int, room: Callable[[], int], target: Target
+) -> int:
     """Rows that come from the host are bound by the link, and gain nothing from tall batches."""
     row_bytes, wave = 4 * (widths[0] + sum(widths)), target.sms // 2 * CLUSTER_ROWS
     for rows in (4 * wave, wave) if target.multiplies_by_groups else ():
-        if 2 * rows <= rows_on_device and rows * row_bytes <= 1 << 30:
+        if 2 * rows <= rows_on_device and rows * row_bytes <= min(1 << 30, room() // 8):
             return rows
     return max(GRAIN, 1 << min(2048, (48 << 20) // row_bytes).bit_length() >> 1)
 
