@@ -1,7 +1,6 @@
 """Trains on data that an engine cannot hold: it holds one window while the next is being loaded."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,11 +9,12 @@ from typing import final
 import numpy as np
 
 from densekit._engines.base import Engine, host_bytes
+from densekit._engines.feeding import Feed
 from densekit._engines.forwarding import Forwarding
 from densekit._io.spool import is_mapped
 from densekit._plan.inputs import Dataset, DeviceArray, Order, Stretch
 from densekit._plan.primitives import Plan
-from densekit._plan.windows import Window, Windows, arrays_of
+from densekit._plan.windows import Windows, arrays_of
 from densekit._typing import Array
 
 _HOST_BUDGET, _DEVICE_BUDGET = 512 << 20, 2 << 30
@@ -77,17 +77,13 @@ class Streamed(Forwarding):
 
     @contextmanager
     def holding(self, *datasets: Dataset) -> Iterator[None]:
-        #: By their numbers: the windows that have been asked for, and those in the two slots.
-        self._staged: dict[int, Future[Window]] = {}
-        self._loads: dict[int, Future[tuple[Window, Dataset]]] = {}
-        self._windows, self._slot, self._shift = None, 0, 0
-        #: Waits for the window that was started last, which is in `_slot`.
+        self._windows = None
+        #: Waits for the window that was started last.
         self._finish: Callable[[], Array] = partial(np.empty, 0)
         self._in_use: list[tuple[Dataset, ExitStack]] = []
         with (
             closing(self.inner.loader()) as self._loader,
-            ThreadPoolExecutor(2) as self._stagers,
-            ThreadPoolExecutor(1) as self._thread,
+            closing(Feed(self._loader)) as self._feed,
         ):
             try:
                 yield
@@ -115,10 +111,10 @@ class Streamed(Forwarding):
     def _start_within(
         self, windows: Windows, number: int, plan: Plan, steps: Stretch
     ) -> Callable[[], Array]:
-        window, part = self._loaded(windows, number)
+        window, part = self._feed.take(windows, number)
         own = replace(steps, order=window.order)
         if not self.queues:
-            self._request(windows, number + 1)
+            self._feed.request(number + 1)
             with self._loader.using(part):
                 (losses,) = self.inner.train(plan, part, [own])
             return lambda: losses
@@ -127,10 +123,9 @@ class Streamed(Forwarding):
             stack.enter_context(self._loader.using(part))
             self._in_use.append((part, stack))
         before, self._finish = self._finish, self.inner.start(plan, part, [own])
-        self._slot = self._slot_of(number)
         before()
         self._release(keep=1)
-        self._request(windows, number + 1)  # whose slot is now free
+        self._feed.request(number + 1)  # whose slot is now free
         return self._finish
 
     def _release(self, keep: int = 0) -> None:
@@ -152,47 +147,8 @@ class Streamed(Forwarding):
             if self._sorted is None or self._sorted[0] is not order.rows:
                 self._sorted = order.rows, np.sort(order.rows)
             order = replace(order, rows=self._sorted[1])
-        self._forget()
         self._windows = Windows(data, order, batches * plan.batch // order.steps)
         return self._windows
-
-    def _forget(self) -> None:
-        wait(self._staged.values())
-        wait(self._loads.values())
-        self._staged, self._loads = {}, {}
-
-    def _slot_of(self, number: int) -> int:
-        return (self._shift + number) % 2
-
-    def _loaded(self, windows: Windows, number: int) -> tuple[Window, Dataset]:
-        if number not in self._loads:
-            self._forget()
-            self._shift = self._slot + 1 - number
-            self._request(windows, number)
-            self._staged[number].result()
-            self._stage(windows, number + 1)
-        loaded = self._loads[number].result()
-        self._stage(windows, number + 2)
-        self._staged.pop(number - 1, None)
-        self._loads.pop(number - 1, None)
-        return loaded
-
-    def _stage(self, windows: Windows, number: int) -> None:
-        def stage(slot: int) -> Window:
-            self._loader.stage(window := windows[number], slot)
-            return window
-
-        if number < len(windows) and number not in self._staged:
-            self._staged[number] = self._stagers.submit(stage, self._slot_of(number))
-
-    def _request(self, windows: Windows, number: int) -> None:
-        def load(staged: Future[Window], slot: int) -> tuple[Window, Dataset]:
-            return staged.result(), self._loader.load(staged.result(), slot)
-
-        self._stage(windows, number)
-        if number < len(windows) and number not in self._loads:
-            slot = self._slot_of(number)
-            self._loads[number] = self._thread.submit(load, self._staged[number], slot)
 
 
 def _same(one: Order, other: Order) -> bool:

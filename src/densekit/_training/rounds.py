@@ -26,7 +26,6 @@ def run_loops(engine: Engine, loops: Sequence[Loop], halt: threading.Event | Non
     The loops that were then training keep their work, and those still waiting have no `ending`.
     """
     validations, page = [x.validation.rows.data for x in loops if x.validation], loops[0].page
-
     signals = page.signals if page else Signals()
 
     def is_halted() -> bool:

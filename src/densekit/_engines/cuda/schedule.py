@@ -109,9 +109,8 @@ class _Scheduler:
         predicts = not any(isinstance(q, op.RowLoss) for q in self.plan.primitives)
         if not (predicts and isinstance(p, op.Forward) and p.x.group == 1):
             return False
-        if p.out.width <= tuning.GRAIN or not tuning.predicts_by_groups(
-            self.arena.rows, self.target
-        ):
+        tall = tuning.predicts_by_groups(self.arena.rows, self.target)
+        if not tall or p.out.width <= tuning.GRAIN:
             return False
         last = cast(op.Forward, waiting.pop(1)) if waiting[1:] and folds(p, waiting[1]) else None
         reads_data = self.plain_data and gather == op.Gather(p.x)
