@@ -62,9 +62,9 @@ def test_every_family_compiles(arch, precision):
     target = Target(arch, 100, SHARED_KIB[arch] << 10, precision)
     schedules = [schedule(plan, target) for plan in plans()]
     laned = replace(target, laned=True, shared_bytes=54 << 10)
-    for widths in ((9, 40, 3), (150, 30, 3)):  # the second needs a cluster
+    for widths, is_sparse in (((9, 40, 3), True), ((150, 30, 3), False)):  # and then a cluster
         plan = training_plan(Network(widths, ("gelu",), "logistic"), 70, "adam", dropout_sites=[0])
-        found = resident._schedule(plan, laned, resident.Source(0, False, False, False))
+        found = resident._schedule(plan, laned, resident.Source(0, is_sparse, False, False))
         schedules += found[:1] if found else []
     phases = [
         (s, phase) for s in schedules for phase in (s.phases if s in schedules[3:6:2] else s.step)

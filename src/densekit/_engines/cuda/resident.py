@@ -56,7 +56,6 @@ class Input(jobs.Config):
     k: int
     site: int
     panel: int = 0
-    quads: int = 1
 
 
 @dataclass(kw_only=True)

@@ -21,6 +21,7 @@ class Slice(jobs.Config):
     groups: int
     tiles: int
     held: int
+    sums: int = 0
     sums_stride: int
     #: Where its states lie in shared memory, and the other's.
     state: int
@@ -60,7 +61,6 @@ class Sweeps(jobs.Job):
     visible: Slice
     hidden: Slice
     runs: list[Run]
-    sums: int
     tallies: int = 0
 
 
@@ -104,9 +104,9 @@ def _lay_out(
     )
     if spare < 0:
         return None
-    sums_bytes = max(s.parts * rows * s.sums_stride * 4 for s in slices)
-    passed, kept = size, size + sums_bytes
+    passed = kept = size
     for s in slices:
+        s.sums, kept = kept, kept + 4 * s.parts * rows * s.sums_stride
         turn_k = s.parts * target.depth
         s.held = min(ceil_div(s.k, turn_k), spare // (4 * s.tiles))
         spare, held_k = spare - 4 * s.tiles * s.held, min(s.k, s.held * turn_k)
@@ -126,7 +126,6 @@ def _lay_out(
         visible=slices[0],
         hidden=slices[1],
         runs=runs,
-        sums=size,
     )
 
 

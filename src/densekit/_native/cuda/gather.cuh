@@ -7,6 +7,24 @@
 
 namespace dk {
 
+template <class S>
+DK_INLINE Quad<S> read_sparse(const Data &data, const S *values, int row, int column) {
+  const i64 end = data.row_starts[row + 1];
+  i64 low = data.row_starts[row];
+  for (i64 high = end; low < high;) {
+    const i64 middle = (low + high) / 2;
+    if (data.columns[middle] < column)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  Quad<S> q;
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    q[i] = low < end && data.columns[low] == column + i ? values[low++] : S(0);
+  return q;
+}
+
 template <class Plan, class C> struct Gather {
   using Real = typename Frame<Plan>::Real;
   static constexpr int columns = padded(C::width);
@@ -22,24 +40,6 @@ template <class Plan, class C> struct Gather {
 #pragma unroll
     for (int i = 0; i < 4; i++)
       q[i] = column + i < C::width ? p[i * data.column_stride] : S(0);
-    return q;
-  }
-
-  template <class S>
-  static DK_INLINE Quad<S> read_sparse(const Data &data, const S *values, int row, int column) {
-    const i64 end = data.row_starts[row + 1];
-    i64 low = data.row_starts[row];
-    for (i64 high = end; low < high;) {
-      const i64 middle = (low + high) / 2;
-      if (data.columns[middle] < column)
-        low = middle + 1;
-      else
-        high = middle;
-    }
-    Quad<S> q;
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      q[i] = low < end && data.columns[low] == column + i ? values[low++] : S(0);
     return q;
   }
 

@@ -54,8 +54,7 @@ template <class Plan, class C> struct ChunkInput {
     const int column = first + 16 * quad;
     Quad<S> q;
     if constexpr (C::sparse) {
-      q = Gather<Plan, C>::read_sparse(data, static_cast<const S *>(data.values), larger(index, 0),
-                                       column);
+      q = read_sparse(data, static_cast<const S *>(data.values), larger(index, 0), column);
     } else if constexpr (C::aligned) {
       q = load(row() + smaller(column, C::width - 4));
     } else {

@@ -83,7 +83,7 @@ template <class Plan, class C, class S> struct SideSlice {
 
   // The shift keeps both the writes and the reads free of bank conflicts.
   static DK_INLINE float *sums(int part, int row) {
-    return reinterpret_cast<float *>(shared_memory() + C::sums) +
+    return reinterpret_cast<float *>(shared_memory() + S::sums) +
            (part * C::rows + row) * sums_stride + (row & 4) * 2;
   }
 
