@@ -68,14 +68,25 @@ def run_pass(
 
     Yields their rows, and their mean losses and penalties, each summed over those rows.
     """
-    most, batch = most or engine.steps_per_call(plan), plan.batch
+    most = most or engine.steps_per_call(plan)
     for first in range(0, len(whole.rates), most):
         stretch = Stretch(
             whole.settings, whole.order, whole.first + first, whole.rates[first : first + most]
         )
-        (parts,) = engine.train(plan, data, [stretch])
-        rows, sums = _summed(parts, batch, whole.order.count - stretch.first * batch)
-        yield rows, float(sums[0]), float(sums[1])
+        yield start_stretch(engine, plan, data, stretch)()
+
+
+def start_stretch(
+    engine: Engine, plan: Plan, data: Dataset, stretch: Stretch
+) -> Callable[[], tuple[int, float, float]]:
+    """Returns what waits for one of `run_pass`'s results."""
+    parts = engine.start(plan, data, [stretch])
+
+    def finish() -> tuple[int, float, float]:
+        rows, sums = _summed(parts(), plan.batch, stretch.order.count - stretch.first * plan.batch)
+        return rows, float(sums[0]), float(sums[1])
+
+    return finish
 
 
 @dataclass(kw_only=True, eq=False)

@@ -87,8 +87,8 @@ class Arrays:
 
     def __init__(self, samples: Samples, batch: int, steps: int | None, *, shuffle: bool) -> None:
         self.first, self.held, count = samples, [samples], ranks.current().summed(samples.count)
-        self._batch, self._shuffle, self._next = min(batch, count), shuffle, 0
-        self._whole = -(-count // self._batch)
+        self.batch, self._shuffle, self._next = min(batch, count), shuffle, 0
+        self._whole = -(-count // self.batch)
         self.steps: int | None = steps or self._whole
         #: An epoch's work, in passes over `first`.
         self.passes = (steps or self._whole) / self._whole
@@ -98,7 +98,7 @@ class Arrays:
         while left:
             steps = range(self._next, min(self._next + left, self._whole))
             left, self._next = left - len(steps), steps.stop % self._whole
-            yield Run(self.first, self._batch, steps, self._shuffle)
+            yield Run(self.first, self.batch, steps, self._shuffle)
 
 
 class Batches:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,14 +17,14 @@ from densekit._engines.ranked import sharing_work
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._models.devices import EngineKeeper
 from densekit._models.sequential import resuming, running
-from densekit._models.sequential.callbacks import Callback, Logs
+from densekit._models.sequential.callbacks import Callback, History, Logs
 from densekit._models.sequential.feeding import Arrays, Batches, Run
 from densekit._models.sequential.samples import Samples
 from densekit._plan.backprop import training_plan
 from densekit._plan.inputs import Settings, State, Stretch
 from densekit._plan.primitives import Plan
 from densekit._training.checkpoints import Page, current_page, recall_from
-from densekit._training.loop import run_pass
+from densekit._training.loop import run_pass, start_stretch
 from densekit._training.orders import key_at
 
 if TYPE_CHECKING:
@@ -143,8 +143,7 @@ class Training:
             )
         return self._plans[key]
 
-    def run(self, run: Run) -> Iterator[tuple[int, float]]:
-        """Its samples must be held. Yields some samples' number, and the sum of their losses."""
+    def _stretch(self, run: Run) -> Stretch:
         optimizer, objective, samples = self.optimizer, self.objective, run.samples
         settings = Settings(
             self.compiled.seed,
@@ -157,7 +156,11 @@ class Training:
         key = key_at(settings.seed, self._steps - run.steps.start) if run.shuffled else None
         rates = np.full(len(run.steps), optimizer.learning_rate)
         order = replace(samples.order, key=key, count=self._ranks.summed(len(samples.data)))
-        whole = Stretch(settings, order, run.steps.start, rates)
+        return Stretch(settings, order, run.steps.start, rates)
+
+    def run(self, run: Run) -> Iterator[tuple[int, float]]:
+        """Its samples must be held. Yields some samples' number, and the sum of their losses."""
+        samples, whole = run.samples, self._stretch(run)
         plan, each = self._plan(samples, run.batch), samples.lowered.steps
         self._shown = False
         for rows, loss, penalty in run_pass(
@@ -166,7 +169,34 @@ class Training:
             self.model.engine_ = self.engine.name
             self._steps += -(-rows // plan.batch)
             yield rows // each, (loss + penalty) / each
-            rates[:], self._shown = optimizer.learning_rate, False  # a callback may have run
+            # A callback may have run.
+            whole.rates[:], self._shown = self.optimizer.learning_rate, False
+
+    def _is_unwatched(self, feed: Arrays | Batches) -> bool:
+        """Whether nothing needs the engine between epochs, each of which is one short run."""
+        if self._hooks or self._page or self.compiled.metrics or not isinstance(feed, Arrays):
+            return False
+        most = self.engine.steps_per_call(self._plan(self.first, feed.batch))
+        silent = all(isinstance(reporter, History) for reporter in self.reporters)
+        return silent and feed.passes == 1 and (feed.steps or 0) <= most
+
+    def _queue(self, feed: Arrays | Batches, epochs: range) -> None:
+        """Starts each epoch before the last is heard of, so that the engine never waits."""
+
+        def start() -> Callable[[], tuple[int, float, float]]:
+            (run,) = feed.epoch(joined=True)
+            plan, stretch = self._plan(self.first, run.batch), self._stretch(run)
+            self._steps, self._shown = self._steps + len(run.steps), False
+            return start_stretch(self.engine, plan, self.first.data, stretch)
+
+        following = start()
+        for epoch in epochs:
+            finish, following = following, following if epoch == epochs[-1] else start()
+            rows, loss, penalty = finish()
+            self.model.engine_ = self.engine.name
+            if not math.isfinite(loss + penalty):
+                self._show()
+            self.call("on_epoch_end", epoch, {"loss": (loss + penalty) / rows})
 
     def _epoch(self, feed: Arrays | Batches) -> Logs | None:
         at, steps, recent = self.position, 0, list[Samples]()
@@ -255,6 +285,9 @@ class Training:
             self.engine.holding(*(samples.data for samples in held)),
             self._page.signals.deferred() if self._page else nullcontext(),
         ):
+            if epochs and self.engine.queues and not validation and self._is_unwatched(feed):
+                self._queue(feed, epochs)
+                return
             for epoch in epochs[self.position.epochs :]:
                 if self.model.stop_training:
                     break
