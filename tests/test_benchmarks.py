@@ -48,4 +48,4 @@ def test_contenders_predict_the_same_thing():
 
 def test_the_chart_has_every_workload_that_the_manual_has_timed():
     found = chart.ratios((chart.DOCS / "performance.md").read_text())
-    assert found.keys() == WORKLOADS.keys() - {"narrow"}
+    assert found.keys() == WORKLOADS.keys()
