@@ -135,11 +135,11 @@ class Guarded:
         return (self._stream.download(np.empty(BAND, np.uint8), pointer) == 0xFF).all()
 
 
-def assert_bands_are_poisoned(device, engine):
+def assert_bands_are_poisoned(device, engine, more_than=20):
     bands = [p for w in device.wholes for p in (w.pointer, w.pointer + w.size - BAND)]
     for program in engine._programs.values():
         bands += [program.arena.pointer + sum(span) for span in program.schedule.arena.spans]
-    assert len(bands) > 15
+    assert len(bands) > more_than
     assert all(map(device.is_poisoned, bands))
 
 

@@ -56,7 +56,7 @@ def plans():
 
 @pytest.mark.parametrize(
     ("arch", "precision"),
-    [(75, "float32"), (80, "float32"), (90, "tf32"), (90, "float64"), (120, "bf16")],
+    [(75, "float32"), (80, "tf32"), (90, "tf32"), (90, "float32"), (90, "float64"), (120, "bf16")],
 )
 def test_every_family_compiles(arch, precision):
     target = Target(arch, 100, SHARED_KIB[arch] << 10, precision)
@@ -66,9 +66,9 @@ def test_every_family_compiles(arch, precision):
         plan = training_plan(Network(widths, ("gelu",), "logistic"), 70, "adam", dropout_sites=[0])
         found = resident._schedule(plan, laned, resident.Source(0, is_sparse, False, False))
         schedules += found[:1] if found else []
-    phases = [
-        (s, phase) for s in schedules for phase in (s.phases if s in schedules[3:6:2] else s.step)
-    ]
+    # A graph's two ends differ little, so only those with dropout or with more jobs are compiled.
+    whole = [schedules[0], *(s for s in schedules if len(s.begin) > 1)]
+    phases = [(s, phase) for s in schedules for phase in (s.phases if s in whole else s.step)]
     phases = [(s, phase) for s, phase in phases if isinstance(phase, jobs.Phase)]
     families = {config.code for _, phase in phases for config in phase.walk()} - {None}
     modules = jobs, gibbs_jobs, mixing, resident, sweeps, tall, wide

@@ -52,7 +52,7 @@ def test_ragged_shapes_keep_within_guard_bands(any_gpu, monkeypatch, widths, lay
     order = Order(530, np.random.default_rng(0).permutation(530).astype(np.int32))
     engine, found = check(Problem(widths, 512, 530, "logistic"), device, layer, order)
     assert found == kinds
-    assert_bands_are_poisoned(device, engine)
+    assert_bands_are_poisoned(device, engine, more_than=17)  # a prediction has few buffers
 
 
 def test_data_that_needs_scaling_is_gathered_first(any_gpu):
