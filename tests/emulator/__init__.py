@@ -95,7 +95,7 @@ class Device:
         return launch
 
     def capacity(self, kernel, cluster, shared_bytes):
-        return 2
+        return max(2, self.sms // 10)
 
     def free_bytes(self):
         return (1 << 30) - self.allocated_bytes
@@ -159,7 +159,9 @@ class Stream:
         else:
             self._recording.append(work)
 
-    def launch(self, kernel, blocks, shared_bytes, argument, *, overlap=False, lanes=1):
+    def launch(
+        self, kernel, blocks, shared_bytes, argument, *, overlap=False, together=False, lanes=1
+    ):
         sizes = blocks, lanes, shared_bytes
         run = self.device.runtime.launch
         self.enqueue(lambda: run(*kernel, *sizes, argument, len(argument), overlap))

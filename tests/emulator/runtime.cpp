@@ -20,10 +20,10 @@ namespace {
 
 using u32 = uint32_t;
 using u64 = uint64_t;
-constexpr int threads = 256;
+constexpr int threads = 256, most_polls = 2000;
 constexpr size_t stack_bytes = 64 << 10;
 
-enum class Waits { nothing, warp, block, cluster, bytes, kernel, ended };
+enum class Waits { nothing, warp, block, cluster, bytes, poll, kernel, ended };
 
 struct Tally {
   int missing;
@@ -56,7 +56,10 @@ struct Fiber {
   std::vector<Sum> sums;
 };
 
+using Share = std::array<u64, 6>;
+
 struct Block {
+  Share tables[threads / 32][2][32];
   std::vector<Fiber> fibers{threads};
   std::vector<char> shared;
 };
@@ -165,13 +168,24 @@ Block *release_in_cluster(Block *first) {
 void advance(Grid &g) {
   grid = &g;
   gridDim = {g.width, unsigned(g.blocks.size() / g.width)};
-  for (Block *first = g.blocks.data(); first <= &g.blocks.back(); first += g.cluster) {
-    for (Block *b = first; b < first + g.cluster; b++) {
-      release(b->fibers.data(), threads, Waits::kernel);
-      advance(*b);
+  // Warps that poll global memory try again once every cluster has had its turn.
+  bool polling = true;
+  for (int turn = 0; polling && turn < most_polls; turn++) {
+    polling = false;
+    for (Block *first = g.blocks.data(); first <= &g.blocks.back(); first += g.cluster) {
+      for (Block *b = first; b < first + g.cluster; b++) {
+        for (int warp = 0; warp < threads; warp += 32)
+          release(&b->fibers[warp], 32, Waits::poll);
+        if (turn == 0)
+          release(b->fibers.data(), threads, Waits::kernel);
+        advance(*b);
+      }
+      while (Block *b = g.cluster > 1 ? release_in_cluster(first) : nullptr)
+        advance(*b);
+      for (Block *b = first; b < first + g.cluster; b++)
+        for (Fiber &f : b->fibers)
+          polling |= f.waits == Waits::poll;
     }
-    while (Block *b = g.cluster > 1 ? release_in_cluster(first) : nullptr)
-      advance(*b);
   }
   for (Block &b : g.blocks)
     for (Fiber &f : b.fibers)
@@ -185,12 +199,9 @@ void finish() {
   unfinished.reset();
 }
 
-using Share = std::array<u64, 6>;
-
 // Every lane's share. Two tables alternate, as a lane may run one exchange ahead of the others.
 const Share *exchange(const Share &own) {
-  static Share tables[2][32];
-  Share *table = tables[fiber->exchanges++ % 2];
+  Share *table = block->tables[threadIdx.x / 32][fiber->exchanges++ % 2];
   table[threadIdx.x % 32] = own;
   wait_for(Waits::warp);
   return table;
@@ -252,6 +263,7 @@ u64 emulated_shuffle(u64 value, int distance) {
   return exchange({value})[threadIdx.x % 32 ^ distance][0];
 }
 
+void emulated_poll() { wait_for(Waits::poll); }
 void emulated_arrive() { fiber->arrivals++; }
 void emulated_await_cluster() { wait_for(Waits::cluster); }
 void emulated_open_tally(Tally *tally) { *tally = {}; }
@@ -265,10 +277,10 @@ void emulated_await_bytes(const Tally *tally, int round) {
   if (tally->round == fiber->round)
     wait_for(Waits::bytes);
 }
-// The bytes land at once, on whatever the other block has not yet read.
+// The bytes land at once, on whatever the other block has not yet read. Rank -1 is its own.
 void emulated_send(char *shared, const u32 *r, int bytes, char *tally, int rank) {
   check_shared(shared, bytes);
-  Block &other = block[rank - int(blockIdx.x % grid->cluster)];
+  Block &other = block[rank < 0 ? 0 : rank - int(blockIdx.x % grid->cluster)];
   if (other.fibers[0].waits == Waits::ended)
     fail("bytes were sent to a block that has ended");
   memcpy(&other.shared[shared - block->shared.data()], r, bytes);

@@ -6,7 +6,7 @@ from densekit._engines import select
 from densekit._engines.cpu import builds, gibbs, lowering
 from densekit._engines.cpu import engine as cpu_engine
 from densekit._engines.cpu.engine import NativeEngine
-from densekit._engines.cuda import resident, schedule, tuning
+from densekit._engines.cuda import resident, schedule, spread, tuning
 from densekit._engines.cuda.engine import CudaEngine
 from tests.engines.problems import TOLERANCE
 
@@ -53,7 +53,7 @@ def _candidates():
 @pytest.fixture
 def reschedule():
     """Forgets schedules, for tests that change how they are made."""
-    caches = schedule.schedule, resident._schedule
+    caches = schedule.schedule, resident._schedule, spread.spread_schedule
     for cache in caches:
         cache.cache_clear()
     yield
@@ -65,6 +65,7 @@ def reschedule():
 def candidate(request, monkeypatch, reschedule):
     kind, precision, *rest = request.param.split("-")
     monkeypatch.setattr(tuning, "resident_pays", lambda *_: False)
+    monkeypatch.setattr(tuning, "spread_pays", lambda *_: False)
     for name, choice in ROUTES.get("".join(rest), {}).items():
         monkeypatch.setattr(tuning, name, choice)
     device = None

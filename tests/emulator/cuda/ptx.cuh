@@ -29,6 +29,7 @@ void emulated_await_copies(int pending);
 void emulated_load_matrices(dk::u32 *r, int count, const void *row, bool transposed);
 void emulated_mma(float *c, const dk::u32 *a, const dk::u32 *b, int exponent_bits);
 void emulated_check_alignment(const void *pointer, int bytes);
+void emulated_poll();
 void emulated_arrive();
 void emulated_await_cluster();
 void emulated_open_tally(dk::u64 *tally);
@@ -71,6 +72,9 @@ template <int n> void load_fresh(u32 (&r)[n], const void *global) {
   emulated_check_alignment(global, 4 * n);
   memcpy(r, global, 4 * n);
 }
+inline void store_for_all(u32 *global, const u32 (&r)[4]) { memcpy(global, r, 16); }
+inline void load_from_any(u32 (&r)[4], const u32 *global) { load_fresh(r, global); }
+inline void let_others_run() { emulated_poll(); }
 inline void copy_async_16(void *shared, const void *global) { emulated_copy(shared, global); }
 inline void copy_async_16_and_prefetch(void *to, const void *from) { emulated_copy(to, from); }
 inline void commit_copies() { emulated_commit(); }
@@ -103,11 +107,17 @@ inline void await_bytes(u64 *tally, int round) { emulated_await_bytes(tally, rou
 template <int n> void send_to_block(void *shared, const u32 (&r)[n], u64 *tally, int rank) {
   emulated_send(shared, r, 4 * n, tally, rank);
 }
-inline void copy_to_both(void *shared, const void *global, int bytes, u64 *tally) {
+inline void copy_to_rank(void *shared, const void *global, int bytes, u64 *tally, int rank) {
   emulated_check_alignment(global, 16);
+  for (int at = 0; at < bytes; at += 16)
+    emulated_send((char *)shared + at, (const u32 *)global + at / 4, 16, tally, rank);
+}
+inline void copy_in_bulk(void *shared, const void *global, int bytes, u64 *tally) {
+  copy_to_rank(shared, global, bytes, tally, -1);
+}
+inline void copy_to_both(void *shared, const void *global, int bytes, u64 *tally) {
   for (int rank = 0; rank < 2; rank++)
-    for (int at = 0; at < bytes; at += 16)
-      emulated_send((char *)shared + at, (const u32 *)global + at / 4, 16, tally, rank);
+    copy_to_rank(shared, global, bytes, tally, rank);
 }
 inline void await_turn(int) {}
 inline void give_turn(int) {}

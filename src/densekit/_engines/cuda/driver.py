@@ -329,15 +329,25 @@ class Stream:
         argument: bytes,
         *,
         overlap: bool = False,
+        together: bool = False,
         lanes: int = 1,
     ) -> None:
-        """Runs a kernel of one struct argument; with `overlap`, before the last one has ended."""
+        """Runs a kernel of one struct argument.
+
+        With `overlap`, it starts before the last one has ended. With `together`, it starts only
+        when all its blocks can run at once.
+        """
         config = _launch_config(blocks, shared_bytes, self.handle, lanes)
         if overlap:
             early = cu.CUlaunchAttribute()
             early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             early.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [early], 1
+        elif together:
+            whole = cu.CUlaunchAttribute()
+            whole.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            whole.value.cooperative = 1
+            config.attrs, config.numAttrs = [whole], 1
         pointers = (ctypes.c_char_p * 1)(argument)
         self.device.call(cu.cuLaunchKernelEx, config, kernel, ctypes.addressof(pointers), 0)
 

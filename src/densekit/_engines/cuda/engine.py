@@ -16,6 +16,7 @@ from densekit._engines.cuda.lanes import Lanes
 from densekit._engines.cuda.partner import DevicePartner
 from densekit._engines.cuda.resident import Source, path_name, resident_schedule
 from densekit._engines.cuda.schedule import schedule
+from densekit._engines.cuda.spread import spread_schedule
 from densekit._engines.cuda.staging import DeviceLoader
 from densekit._engines.cuda.state import DeviceState
 from densekit._engines.cuda.transfer import Awaited, DeviceData, Scratch, Uploads
@@ -292,14 +293,20 @@ class CudaEngine(Engine):
             if len(self._programs) == _MOST_PROGRAMS:
                 self._carried.recall()
                 self._programs.pop(next(iter(self._programs))).close()
-            scheduled = source and resident_schedule(plan, self.target, source, 1)
-            plain = source is not None and source.is_plain
-            scheduled = scheduled or schedule(plan, self.target, plain_data=plain)
-            workspace = (
-                self._workspace.reserve(WORKSPACE_BYTES) if scheduled.library_products else 0
-            )
-            self._programs[plan, source] = Program(scheduled, self.stream, workspace)
+            self._programs[plan, source] = self._build(plan, source)
         return self._programs[plan, source]
+
+    def _build(self, plan: Plan, source: Source | None) -> Program:
+        kept = source and (
+            resident_schedule(plan, self.target, source, 1) or spread_schedule(plan, self.target)
+        )
+        if kept:
+            if (program := Program(kept, self.stream)).fits():
+                return program
+            program.close()
+        scheduled = schedule(plan, self.target, plain_data=bool(source and source.is_plain))
+        workspace = self._workspace.reserve(WORKSPACE_BYTES) if scheduled.library_products else 0
+        return Program(scheduled, self.stream, workspace)
 
     def close(self) -> None:
         while self._programs:

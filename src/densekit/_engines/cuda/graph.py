@@ -62,6 +62,15 @@ class Program:
         for first in range(0, steps, most):
             self._graph(memory, min(most, steps - first)).launch()
 
+    def fits(self) -> bool:
+        """Whether the device has room for all the clusters that wait for each other."""
+        capacity = self._stream.device.capacity
+        return all(
+            p.blocks <= p.cluster * capacity(self._kernels[id(p)], p.cluster, p.shared_bytes)
+            for p in self.schedule.phases
+            if p.together
+        )
+
     def capacity(self) -> int:
         """How many lanes the device runs at once."""
         phase = self.schedule.step[0]
@@ -104,7 +113,13 @@ class Program:
             frame = _FRAME.pack(self.arena.pointer, *memory, slot, steps, turn)
             kernel = self._kernels[id(phase)]
             self._stream.launch(
-                kernel, blocks, phase.shared_bytes, frame, overlap=overlap, lanes=self._lanes
+                kernel,
+                blocks,
+                phase.shared_bytes,
+                frame,
+                overlap=overlap,
+                together=phase.together,
+                lanes=self._lanes,
             )
 
         for phase in schedule.begin:

@@ -195,6 +195,8 @@ class Gather(Job):
     code = "Gather"
     out: View
     width: int
+    #: It writes zeros from `width` up to this.
+    columns: int
     site: int
     coin: int
     marks: bool
@@ -352,6 +354,8 @@ class Phase(Config):
     blocks_per_sm: int = 1
     #: The blocks in each of its clusters.
     cluster: int = 1
+    #: Whether its clusters wait for each other, so that all must run at once.
+    together: bool = field(default=False, metadata={"host_only": True})
 
     @property
     def blocks(self) -> int:

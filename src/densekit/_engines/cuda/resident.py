@@ -128,7 +128,7 @@ def resident_schedule(
 
 @lru_cache(maxsize=32)
 def _schedule(plan: op.Plan, target: Target, source: Source) -> tuple[Schedule, Resident] | None:
-    if not _is_plain(plan) or target.arch < 80 or target.precision not in ("tf32", "float32"):
+    if not is_plain(plan) or target.arch < 80 or target.precision not in ("tf32", "float32"):
         return None
     for blocks in range(1, (_LARGEST_CLUSTER if target.arch == 90 else 1) + 1):
         arena = Arena(plan, target)
@@ -136,13 +136,14 @@ def _schedule(plan: op.Plan, target: Target, source: Source) -> tuple[Schedule, 
         if blocks > 1 and (job.layers[0].n > 2 * CHUNK or len(job.layers) == 1):
             break
         if job.squares <= _MOST_SQUARES and _lay_out(job, arena):
-            step = StepBuilder(arena)
+            step = StepBuilder(arena, resident=True)
+            step.loss_parts = WARPS
             step.launches.append(jobs.Phase(jobs=[job], cluster=blocks))
-            return step.finish(penalty_parts=WARPS * blocks, resident=True), job
+            return step.finish(penalty_parts=WARPS * blocks), job
     return None
 
 
-def _is_plain(plan: op.Plan) -> bool:
+def is_plain(plan: op.Plan) -> bool:
     """Whether it trains every weight and bias of dense layers, with no formula or own penalty."""
     for p in plan.primitives:
         match p:
@@ -210,7 +211,7 @@ def _job(arena: Arena, source: Source, blocks: int) -> Resident:
     )
 
 
-class _Floor:
+class Floor:
     """Hands out shared memory. Matrices that are never alive in the same phase may overlap."""
 
     def __init__(self) -> None:
@@ -231,7 +232,7 @@ class _Floor:
 
 def _lay_out(job: Resident, arena: Arena) -> bool:
     """Gives every matrix its place. False if shared memory is too small."""
-    floor, layers, room = _Floor(), job.layers, arena.target.shared_bytes
+    floor, layers, room = Floor(), job.layers, arena.target.shared_bytes
     slots, depth = OPTIMIZERS[job.optimizer].slots, len(layers)
     job.data = floor.take(_DATA_FLOATS)
     for layer in layers:

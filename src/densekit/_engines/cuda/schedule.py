@@ -55,7 +55,7 @@ def _limit_norms(step: StepBuilder) -> None:
 
 class _Scheduler:
     def __init__(self, plan: op.Plan, target: Target, plain_data: bool) -> None:
-        self.plan, self.plain_data, self.gathers = plan, plain_data, True
+        self.plan, self.plain_data = plan, plain_data
         self.target = target
         self.arena = Arena(plan, target)
         self.step = StepBuilder(self.arena)
@@ -101,7 +101,7 @@ class _Scheduler:
         self.gradients.finish()
 
     def finish(self) -> Schedule:
-        return self.step.finish(penalty_parts=self.gradients.penalty_parts, gathers=self.gathers)
+        return self.step.finish(penalty_parts=self.gradients.penalty_parts)
 
     def _wide(self, waiting: list[op.Primitive]) -> bool:
         """Takes a prediction's next layer from the list, or two, if warp groups should make it."""
@@ -115,7 +115,7 @@ class _Scheduler:
         last = cast(op.Forward, waiting.pop(1)) if waiting[1:] and folds(p, waiting[1]) else None
         reads_data = self.plain_data and gather == op.Gather(p.x)
         pack, job = build_wide(p, last, self.arena, reads_data=reads_data)
-        self.gathers &= not reads_data
+        self.step.gathers &= not reads_data
         self.step.preparations.append(pack)
         writes = {(last or p).out.name}
         self.step.launches.append(jobs.Phase(jobs=[job], writes=writes, cluster=2))
@@ -138,7 +138,7 @@ class _Scheduler:
 
     def _middle(self, chained: list[op.Forward], head: op.RowLoss | op.Output) -> None:
         job = build_chain(chained, head, self.arena) if chained else self.step.output(head)
-        gathers = [self.step.gather(ahead=1)] if self.gathers else []
+        gathers = [self.step.gather(ahead=1)] if self.step.gathers else []
         writes = {gather.out.name for gather in gathers}
         for config in job.walk():
             if isinstance(config, jobs.Activate | jobs.Gate):

@@ -1,5 +1,6 @@
 """Collects the launches of one step, and makes the jobs for its products."""
 
+import sys
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -55,14 +56,20 @@ def _company(job: jobs.Job) -> int:
 
 
 class StepBuilder:
-    def __init__(self, arena: Arena) -> None:
-        self.arena, self.target = arena, arena.target
+    def __init__(self, arena: Arena, *, resident: bool = False) -> None:
+        self.arena, self.target, self.resident = arena, arena.target, resident
+        #: Whether a graph starts by gathering its first batch.
+        self.gathers = isinstance(arena.plan.primitives[0], op.Gather) and not resident
         self.training = not any(isinstance(p, op.Output) for p in arena.plan.primitives)
         self.launches: list[Launch] = []
         #: The parts in which a step's loss is reported, if that is not one for each row.
         self.loss_parts = 0
         #: Jobs that run once, before a graph's steps.
         self.preparations: list[jobs.Job] = []
+        #: Jobs that run before them too, with their blocks once for each step.
+        self.for_each_step: list[jobs.Job] = []
+        #: A limit on the steps of one graph.
+        self.most_steps = sys.maxsize
 
     def emit(self, work: list[jobs.Job], writes: set[str]) -> None:
         if work:
@@ -77,9 +84,9 @@ class StepBuilder:
         blocks = rows * head.lanes // THREADS
         return jobs.Rows(blocks=blocks, scores=self.arena.view(scores), head=head)
 
-    def gather(self, ahead: int, *, marks: bool = False) -> jobs.Gather:
+    def gather(self, ahead: int, *, marks: bool = False, columns: int = 0) -> jobs.Gather:
         p = next(p for p in self.arena.plan.primitives if isinstance(p, op.Gather))
-        columns = padded(p.out.width)
+        columns = columns or padded(p.out.width)
         lanes, quads = tuning.gather_split(self.arena.rows, columns, self.target)
         return jobs.Gather(
             blocks=ceil_div(
@@ -87,6 +94,7 @@ class StepBuilder:
             ),
             out=self.arena.view(p.out),
             width=p.out.width,
+            columns=columns,
             site=-1 if p.site is None else p.site,
             coin=-1 if p.coin is None else p.coin,
             marks=marks,
@@ -177,16 +185,11 @@ class StepBuilder:
                 jobs.NumberRows(blocks=parts, weights=weights),
                 jobs.Begin(blocks=1, parts=parts, weights=weights),
             ]
-        return [jobs.Phase(jobs=[job]) for job in work]
+        return [jobs.Phase(jobs=[job]) for job in work] + [
+            jobs.Phase(jobs=[job], blocks_per_sm=4) for job in self.for_each_step
+        ]
 
-    def finish(
-        self,
-        *,
-        penalty_parts: int = 0,
-        marks: bool = False,
-        resident: bool = False,
-        gathers: bool = True,
-    ) -> Schedule:
+    def finish(self, *, penalty_parts: int = 0, marks: bool = False) -> Schedule:
         self._mark_early_reads()
         arena, primitives = self.arena, self.arena.plan.primitives
         rows, real, reserve = arena.rows, self.target.real_bytes, arena.reserve
@@ -194,19 +197,18 @@ class StepBuilder:
         groups = {p.site: p.out.group for p in drops if p.site is not None}
         sites = max(groups, default=-1) + 1
         step_bytes = rows * (4 + real) + penalty_parts * real
-        steps = tuning.steps_per_graph(
-            step_bytes, 0 if resident else len(self.launches), self.target
-        )
+        launches = 0 if self.resident else len(self.launches)
+        steps = min(self.most_steps, tuning.steps_per_graph(step_bytes, launches, self.target))
         loss_rows = sum(arena.height(p.scores) for p in primitives if isinstance(p, op.RowLoss))
         optimizer, first = arena.plan.optimizer, self.preparations
-        if isinstance(primitives[0], op.Gather) and gathers and not resident:
+        if self.gathers:
             first = [self.gather(ahead=0, marks=marks), *first]
         gather = jobs.Phase(jobs=first, blocks_per_sm=3) if first else None
         begin, task = self._begin(steps), reserve(TASK_BYTES + 16)
         layout = jobs.Layout(
             precision=self.target.precision,
             rows=rows,
-            loss_rows=WARPS if resident else self.loss_parts or loss_rows,
+            loss_rows=self.loss_parts or loss_rows,
             size=arena.network.size,
             slots=OPTIMIZERS[optimizer].slots if optimizer else 0,
             lane_bytes=0,
@@ -227,4 +229,4 @@ class StepBuilder:
         )
         layout.lane_bytes = arena.size * self.target.laned
         end = jobs.Phase(jobs=[jobs.End(blocks=1)])
-        return Schedule(arena, layout, steps, begin, gather, self.launches, end, resident)
+        return Schedule(arena, layout, steps, begin, gather, self.launches, end, self.resident)

@@ -305,6 +305,19 @@ def resident_pays(
     return waves * resident_ns(shapes, blocks, batch, target) < alone + (models - 1) * each
 
 
+def spread_pays(inputs: int, width: int, batch: int) -> bool:
+    """Whether one hidden layer trains sooner spread over the GPU than on the graph path."""
+    return inputs * width >= 8192
+
+
+def spread_units(width: int, target: Target) -> int:
+    """The hidden units of each of a spread network's clusters.
+
+    A cluster of 8 lies within one of the chip's groups of SMs, so some SMs are left over.
+    """
+    return max(16, padded(ceil_div(width, max(1, target.sms // 10)), 8))
+
+
 def lane_count(models: int, state_bytes: int, resident_blocks: int, target: Target) -> int:
     """How many of that many models to train at once.
 

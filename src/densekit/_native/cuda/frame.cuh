@@ -55,6 +55,10 @@ template <class Plan> struct Frame {
     base += View::offset + (slot & 1) * i64(View::flip);
     return reinterpret_cast<Element<View> *>(base) + row * i64(View::ld) + column;
   }
+  // The parameters, and then each of the optimizer's slots.
+  DK_INLINE Real *state(int part) const {
+    return part ? slots + (part - 1) * i64(Plan::size) : parameters;
+  }
   DK_INLINE Frame later(int steps) const {
     return {arena, parameters, slots, operands, slot + steps, count, turn};
   }

@@ -27,7 +27,7 @@ DK_INLINE Quad<S> read_sparse(const Data &data, const S *values, int row, int co
 
 template <class Plan, class C> struct Gather {
   using Real = typename Frame<Plan>::Real;
-  static constexpr int columns = padded(C::width);
+  static constexpr int columns = C::columns;
   static constexpr int stride = 4 * C::lanes, span = stride * C::quads,
                        segments = ceil_div(columns, span);
 
@@ -73,8 +73,8 @@ template <class Plan, class C> struct Gather {
     }
   }
 
-  static DK_INLINE void run(const Frame<Plan> &now, int block) {
-    const Frame<Plan> frame = now.later(C::ahead);
+  // `place(row, column)` says where a quad goes.
+  template <class F> static DK_INLINE void fill(const Frame<Plan> &frame, int block, F place) {
     const int unit = block * (threads / C::lanes) + threadIdx.x / C::lanes;
     const int row = unit / segments, first = unit % segments * span + lane() % C::lanes * 4;
     const bool active = frame.slot < frame.count && (C::lanes == 32 || row < Plan::rows);
@@ -108,10 +108,16 @@ template <class Plan, class C> struct Gather {
 #pragma unroll
     for (int q = 0; q < C::quads; q++)
       if (const int column = first + stride * q; active && column < columns)
-        store(frame.template view<typename C::Out>(row, column),
+        store(place(row, column),
               C::Out::exact ? values[q] : as_operand<typename Plan::Precision>(values[q]));
     if (C::marks && active && first == 0) // as learning.cuh describes
-      store(frame.template view<typename C::Out>(row, columns), Quad<Real>{{1, 1}});
+      store(place(row, columns), Quad<Real>{{1, 1}});
+  }
+
+  static DK_INLINE void run(const Frame<Plan> &now, int block) {
+    const Frame<Plan> frame = now.later(C::ahead);
+    fill(frame, block,
+         [&](int row, int column) { return frame.template view<typename C::Out>(row, column); });
   }
 };
 

@@ -9,6 +9,7 @@
 #include "cuda/mixing.cuh"
 #include "cuda/product.cuh"
 #include "cuda/resident.cuh"
+#include "cuda/spread.cuh"
 #include "cuda/steps.cuh"
 #include "cuda/sweeps.cuh"
 #include "cuda/tables.cuh"

@@ -63,6 +63,11 @@ template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad {
     for (int i = 0; i < 4; i++)
       at[i] += other[i];
   }
+  DK_INLINE void add(T factor, const Quad &other) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      at[i] += factor * other[i];
+  }
 };
 
 // values[i]. An index that is not a constant would move the array from registers to memory.
@@ -118,6 +123,12 @@ DK_INLINE double fetch_one(const double *p) {
   u32 r[2];
   load_fresh(r, p);
   return __hiloint2double(r[1], r[0]);
+}
+
+DK_INLINE void send_quad(float *place, const Quad<float> &q, u64 *tally, int rank) {
+  const u32 r[4] = {__float_as_uint(q[0]), __float_as_uint(q[1]), __float_as_uint(q[2]),
+                    __float_as_uint(q[3])};
+  send_to_block(place, r, tally, rank);
 }
 
 // Rounds what will feed a product once, here, rather than each time that a warp reads it.

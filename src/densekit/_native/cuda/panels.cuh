@@ -6,11 +6,14 @@
 // products all have that form, and so nothing is held twice.
 #pragma once
 #include "cuda/mma.cuh"
+#include "math/optimizers.h"
 
 namespace dk {
 
 // The rows of a batch that are in shared memory at once, and the m of one product.
 constexpr int chunk_rows = 64;
+
+DK_INLINE float *on_chip(int offset) { return reinterpret_cast<float *>(shared_memory()) + offset; }
 
 template <int width> DK_INLINE int panel_offset(u32 line, u32 place) {
   return line / 8 * 8 * width + place / 4 * 32 + line % 8 * 4 + place % 4;
@@ -44,6 +47,46 @@ template <int width, int apart = 1> struct Squares {
 };
 
 DK_INLINE Quad<float> transposed(const Quad<float> &q) { return {{q[0], q[2], q[1], q[3]}}; }
+
+// The tensor cores truncate. Held with half a unit in TF32's last place added to its bits, a weight
+// is rounded by that, and loses nothing.
+template <class Precision> DK_INLINE float held(float w, int sign = 1) {
+  return __uint_as_float(__float_as_uint(w) + sign * (Precision::rounds ? 0x1000 : 0));
+}
+
+// Moves a square of weights or slots from or to global memory, unless it is padding there.
+template <class Precision, bool inward>
+DK_INLINE void move_square(Quad<float> &q, float *home, int ld, bool stored, bool is_weight) {
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    float *place = home + i / 2 * ld + i % 2;
+    if (inward)
+      q[i] = held<Precision>(stored ? *place : 0, is_weight);
+    else if (stored)
+      *place = held<Precision>(q[i], -int(is_weight));
+  }
+}
+
+// The optimizer's step for four held weights. Returns the sum of their squares, before it.
+template <class Precision, class Optimizer>
+DK_INLINE float update_square(Quad<float> &w, const Quad<float> &sums,
+                              Quad<float> (&slots)[Optimizer::slots], const Rates<float> &rates) {
+  float total = 0;
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    float slot[Optimizer::slots];
+#pragma unroll
+    for (int s = 0; s < Optimizer::slots; s++)
+      slot[s] = slots[s][i];
+    const float before = held<Precision>(w[i], -1);
+    total += before * before;
+    w[i] = held<Precision>(updated<Optimizer, true, false>(before, sums[i], slot, rates, {}));
+#pragma unroll
+    for (int s = 0; s < Optimizer::slots; s++)
+      slots[s][i] = slot[s];
+  }
+  return total;
+}
 
 // How the block's two groups of four warps share an m x n result: by tiles of 64 lines if those
 // are even in number, or else by columns. In each tile a thread has a square every 8 columns.
@@ -127,8 +170,6 @@ DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *
     await_group_mmas<0>();
     pin(reinterpret_cast<float (&)[4 * squares]>(*c));
   } else {
-    // One square alone would make each product wait for the one before.
-    Quad<float> beside[4] = {};
 #pragma unroll(squares == 1 ? 16 : Precision::splits ? 1 : 2)
     for (int at = 0; at < k; at += 8) {
       u32 r[4], right[2];
@@ -136,12 +177,9 @@ DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *
 #pragma unroll
       for (int j = 0; j < squares; j++) {
         load_matrices(right, b + 8 * (j * k + at) + lane() % 16 * 4);
-        multiply_add<Precision>((squares == 1 && k <= 128 ? beside[at / 8 % 4] : c[j]).at, r,
-                                right);
+        multiply_add<Precision>(c[j].at, r, right);
       }
     }
-    if constexpr (squares == 1 && k <= 128)
-      beside[0] += beside[1], beside[2] += beside[3], beside[0] += beside[2], *c += beside[0];
   }
 }
 

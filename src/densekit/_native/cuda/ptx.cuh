@@ -30,6 +30,21 @@ DK_INLINE void load_fresh(u32 (&r)[4], const void *global) {
                : "l"(global));
 }
 
+// How running blocks talk through global memory. Each word is atomic, and nothing is ordered.
+DK_INLINE void store_for_all(u32 *global, const u32 (&r)[4]) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(global), "r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+DK_INLINE void load_from_any(u32 (&r)[4], const u32 *global) {
+  asm volatile("ld.relaxed.gpu.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "l"(global)
+               : "memory");
+}
+// Comes between two polls. Only the emulator has to be told.
+DK_INLINE void let_others_run() {}
+
 DK_INLINE float look_up(u64 texture, float place) {
   float r[4];
   asm("tex.1d.v4.f32.f32 {%0,%1,%2,%3}, [%4, {%5}];"
@@ -172,6 +187,12 @@ DK_INLINE void send_to_block(void *shared, const u32 (&r)[2], u64 *tally, int ra
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 "
                "[%0], {%1,%2}, [%3];" ::"r"(address_in_block(shared, rank)),
                "r"(r[0]), "r"(r[1]), "r"(address_in_block(tally, rank))
+               : "memory");
+}
+DK_INLINE void copy_in_bulk(void *shared, const void *global, int bytes, u64 *tally) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1], %2, [%3];" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes), "r"(shared_address(tally))
                : "memory");
 }
 // Copies to the same place in both blocks of a cluster of two, and counts the bytes in each tally.

@@ -189,8 +189,6 @@ template <class Plan, class C> struct Resident {
       pass(layers, model, cluster, frame.later(slot), start, [&] {
         loss += head.apply(smoothing);
         next.prefetch();
-        if (ends && C::blocks > 1)
-          model.prefetch_slots();
       });
       publish();
       next.request();

@@ -35,11 +35,6 @@ template <class C> struct ResidentCluster {
       await_cluster();
   }
 
-  static DK_INLINE void send(float *place, const Quad<float> &q, u64 *tally, int to) {
-    const u32 r[4] = {__float_as_uint(q[0]), __float_as_uint(q[1]), __float_as_uint(q[2]),
-                      __float_as_uint(q[3])};
-    send_to_block(place, r, tally, to);
-  }
   DK_INLINE void receive(u64 *tally, int squares) const {
     if (lane() == 0)
       expect_bytes(tally, 4 * square_floats * squares);
@@ -60,8 +55,8 @@ template <class C> struct ResidentCluster {
 #pragma unroll
     for (int j = 0; j < S::squares; j++)
       if (const int owner = j % C::blocks; j < live && owner != rank)
-        send(parts + (j / C::blocks * others + rank - (rank > owner)) * square_floats, c[j],
-             tallies(), owner);
+        send_quad(parts + (j / C::blocks * others + rank - (rank > owner)) * square_floats, c[j],
+                  tallies(), owner);
     receive(tallies(), owned * others);
 #pragma unroll
     for (int j = 0; j < S::squares; j++)
@@ -71,7 +66,7 @@ template <class C> struct ResidentCluster {
           c[j] += load(parts + (j / C::blocks * others + other) * square_floats);
 #pragma unroll
         for (int other = 1; other <= others; other++)
-          send(totals + 8 * L::n * j, c[j], tallies() + 1, (j + other) % C::blocks);
+          send_quad(totals + 8 * L::n * j, c[j], tallies() + 1, (j + other) % C::blocks);
       }
     receive(tallies() + 1, live - owned);
 #pragma unroll

@@ -8,8 +8,6 @@
 
 namespace dk {
 
-DK_INLINE float *on_chip(int offset) { return reinterpret_cast<float *>(shared_memory()) + offset; }
-
 template <class Plan, class C> struct ResidentModel {
   using Precision = typename Plan::Precision;
   using Optimizer = typename C::Optimizer;
@@ -23,12 +21,6 @@ template <class Plan, class C> struct ResidentModel {
   const int rank;
   Quad<float> sums[C::squares] = {};
   float bias_sums[C::vectors] = {};
-
-  // The tensor cores truncate. Held with half a unit in TF32's last place added to its bits, a
-  // weight is rounded by that, and loses nothing.
-  static constexpr u32 half_unit = Precision::rounds ? 0x1000 : 0;
-  static DK_INLINE float held(float w) { return __uint_as_float(__float_as_uint(w) + half_unit); }
-  static DK_INLINE float real(float w) { return __uint_as_float(__float_as_uint(w) - half_unit); }
 
   DK_INLINE float *spare(int square, int slot) const {
     return frame.template at<float>(C::spare) + 4 * threadIdx.x +
@@ -51,19 +43,11 @@ template <class Plan, class C> struct ResidentModel {
       const Squares<L::n> weights(on_chip(L::weights), S::safe_line(tile), S::column());
 #pragma unroll
       for (int part = 0; part <= slots; part++) {
-        float *home = (part ? frame.slots + (part - 1) * i64(Plan::size) : frame.parameters) +
-                      L::stored_weights + line * L::ld + S::column() + across;
+        float *home = frame.state(part) + L::stored_weights + line * L::ld + S::column() + across;
         Quad<float> q;
         if (!inward)
           q = part ? fetch(spare(L::square + at, part - 1)) : weights.get(0, across);
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-          float *place = home + i / 2 * L::ld + i % 2;
-          if (inward)
-            q[i] = stored ? *place : 0, q[i] = part ? q[i] : held(q[i]);
-          else if (stored && owns<L>())
-            *place = part ? q[i] : real(q[i]);
-        }
+        move_square<Precision, inward>(q, home, L::ld, stored && (inward || owns<L>()), part == 0);
         if (inward && part)
           store(spare(L::square + at, part - 1), q);
         else if (inward && S::inside(tile))
@@ -73,8 +57,7 @@ template <class Plan, class C> struct ResidentModel {
     // The biases' slots follow them in shared memory.
     for (int at = threadIdx.x; at < (1 + slots) * L::n; at += threads) {
       const int part = at / L::n;
-      float *home = (part ? frame.slots + (part - 1) * i64(Plan::size) : frame.parameters) +
-                    L::stored_biases + at % L::n;
+      float *home = frame.state(part) + L::stored_biases + at % L::n;
       if (inward)
         on_chip(L::biases)[at] = *home;
       else if (rank == 0)
@@ -100,15 +83,6 @@ template <class Plan, class C> struct ResidentModel {
           total += load(line + 32 * block);
         bias_sums[L::vector + turn] += (total[0] + total[1]) + (total[2] + total[3]);
       }
-  }
-
-  // Many models' slots do not all stay in the L2 cache.
-  DK_INLINE void prefetch_slots() const {
-    constexpr int lines = C::squares * slots * threads / 8;
-#pragma unroll
-    for (int first = 0; first < lines; first += threads)
-      if (first + threadIdx.x < lines)
-        prefetch_line(spare(0, 0) + 32 * first + 28 * threadIdx.x);
   }
 
   DK_INLINE void request(Quad<float> (&coming)[window][slots], int square) const {
@@ -137,18 +111,10 @@ template <class Plan, class C> struct ResidentModel {
         if (inside && j + 1 < S::squares)
           next = weights.get(0, 8 * (j + 1));
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-          float slot[slots];
-#pragma unroll
-          for (int s = 0; s < slots; s++)
-            slot[s] = coming[square % window][s][i];
-          const float before = real(w[i]);
-          total += inside ? before * before : 0;
-          w[i] = held(updated<Optimizer, true, false>(before, sums[square][i], slot, rates, {}));
-#pragma unroll
-          for (int s = 0; s < slots; s++)
-            kept[s][i] = slot[s];
-        }
+        for (int s = 0; s < slots; s++)
+          kept[s] = coming[square % window][s];
+        const float squares = update_square<Precision, Optimizer>(w, sums[square], kept, rates);
+        total += inside ? squares : 0;
         request(coming, square + window);
         sums[square] = {};
         if (inside) {
