@@ -33,7 +33,8 @@ def _estimator(model: Any, X: Any, first: Callable[[Any], Array]) -> Predict:
     with warnings.catch_warnings(action="ignore"):
         model.set_params(hidden_layer_sizes=_WORKLOAD.widths[1:-1], max_iter=1)
         model.fit(*_WORKLOAD.data())
-    model.coefs_, model.intercepts_ = map(list, zip(*_WORKLOAD.initial_weights(), strict=True))
+    for i, (weights, biases) in enumerate(_WORKLOAD.initial_weights()):
+        model.coefs_[i][:], model.intercepts_[i][:] = weights, biases
     return lambda: first(model.predict_proba(X)[:_CHECKED])
 
 

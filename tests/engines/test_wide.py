@@ -9,7 +9,8 @@ from densekit._engines.cuda import engine as cuda_engine
 from densekit._engines.cuda import tuning, wide
 from densekit._engines.cuda.engine import CudaEngine
 from densekit._engines.cuda.layout import Arena
-from densekit._plan.inputs import Order
+from densekit._plan.backprop import prediction_plan
+from densekit._plan.inputs import Order, State
 from tests.engines.problems import TOLERANCE, Problem, error
 from tests.engines.test_cuda import BAND, Guarded, assert_bands_are_poisoned
 from tests.engines.test_resident import H100
@@ -53,6 +54,25 @@ def test_ragged_shapes_keep_within_guard_bands(any_gpu, monkeypatch, widths, lay
     engine, found = check(Problem(widths, 512, 530, "logistic"), device, layer, order)
     assert found == kinds
     assert_bands_are_poisoned(device, engine, more_than=17)  # a prediction has few buffers
+
+
+def test_it_vouches_only_for_finite_rows_that_it_read_itself(any_gpu):
+    problem, device = Problem((8, 30, 2), 256, 300, "relu"), Guarded(any_gpu)
+    device.sms, X, plan = 2, problem.data.X, prediction_plan(problem.network, 256)
+    out = any_gpu.allocate(8 * 300, "The results")
+    with CudaEngine(problem.network, "tf32", device) as engine:
+        engine.write(State.fresh(np.zeros_like(problem.parameters)))
+
+        def vouches(row=0, value=1.0, **changes):
+            data = replace(problem.data, X=X.copy(), **changes)
+            data.X[row, row % 8] = value
+            return engine.forward_into(out.pointer, plan, data, Order(300))
+
+        assert not any(
+            vouches(row, value) for row, value in ((3, np.nan), (138, np.inf), (299, -np.inf))
+        )
+        assert vouches()
+        assert not vouches(shift=np.ones(8), scale=np.ones(8))
 
 
 def test_data_that_needs_scaling_is_gathered_first(any_gpu):

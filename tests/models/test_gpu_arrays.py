@@ -71,6 +71,22 @@ def test_views_other_types_and_bad_values(library):
     np.testing.assert_array_equal(model.set_params(device="cpu").predict(up(X)), model.predict(X))
 
 
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_a_long_prediction_finds_one_bad_value_in_its_own_pass(library, gpu, monkeypatch, bad):
+    from densekit._engines.cuda.dlpack import BorrowedArray
+
+    (up, down), looks, is_finite = library, [], BorrowedArray.is_finite
+    rows = np.tile(X, (140, 4))
+    model = dk.MLPClassifier((2000,), max_iter=1, device="cuda").fit(rows[:300], Y)
+    monkeypatch.setattr(BorrowedArray, "is_finite", lambda x: looks.append(x) or is_finite(x))
+    got = down(model.predict_proba(up(rows)))
+    np.testing.assert_allclose(got[-300:], model.predict_proba(rows[:300]), atol=1e-3)
+    assert len(looks) == (gpu.arch != 90)
+    rows[-1, -1] = bad
+    with pytest.raises(ValueError, match="NaN or infinity"):
+        model.predict_proba(up(rows))
+
+
 def test_a_result_owns_its_memory(library, gpu):
     up, down = library
     model = dk.MLPRegressor(max_iter=1, device="cuda").fit(X, X[:, :2])

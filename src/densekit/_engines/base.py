@@ -148,8 +148,11 @@ class Engine(ABC):
         data: Dataset,
         order: Order,
         settings: Settings | None = None,
-    ) -> None:
-        """Like `forward`, to an address on the GPU. Only for engines that are `on_gpu`."""
+    ) -> bool:
+        """Like `forward`, to an address on the GPU. Only for engines that are `on_gpu`.
+
+        Returns True if it happened to see that the rows are finite.
+        """
         raise TypeError(f"The {self.name} engine cannot write to a GPU.")
 
     @contextmanager

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,11 @@ import numpy as np
 from densekit._engines import ranks, select
 from densekit._engines.base import Engine
 from densekit._engines.forks import freed_in_child
-from densekit._plan.inputs import DeviceArray
+from densekit._plan.inputs import DeviceArray, State
 from densekit._plan.network import Architecture
+from densekit._typing import Array
+
+_HELD_BYTES = 32 << 20
 
 
 class EngineKeeper:
@@ -26,6 +29,8 @@ class EngineKeeper:
         self._lock, self._process = freed_in_child(threading.RLock()), os.getpid()
         self._key: tuple[Architecture, str, str] | None = None
         self._engine: Engine | None = None
+        #: A copy of the parameters that the engine holds, if it has only predicted since.
+        self._held: Array | None = None
         #: The name of the engine that was last handed out.
         self.last_used: str | None = None
 
@@ -42,16 +47,32 @@ class EngineKeeper:
                 self.close()
                 self._engine, self._key = select.open_engine(*key), key
                 self._process = os.getpid()
-            self.last_used = self._engine.name
+            self.last_used, self._held = self._engine.name, None
             try:
                 yield self._engine
             except BaseException:
                 self.close()
                 raise
 
+    @contextmanager
+    def predicting(
+        self, network: Architecture, parameters: Array, device: str, precision: str
+    ) -> Iterator[Engine]:
+        """An engine that holds those parameters. A GPU is sent them only if they have changed."""
+        keeps = device.startswith("cuda") and parameters.nbytes <= _HELD_BYTES
+        with self._lock if keeps else nullcontext():
+            held = self._held if keeps and self._key == (network, device, precision) else None
+            with self.using(network, device, precision) as engine:
+                if held is None or not np.array_equal(held, parameters):
+                    held = parameters.copy() if keeps else parameters
+                    engine.write(State.fresh(held[None]))
+                if keeps:
+                    self._held = held
+                yield engine
+
     def close(self) -> None:
         with self._lock:
-            engine, self._engine = self._engine, None
+            engine, self._engine, self._held = self._engine, None, None
             if engine is not None and os.getpid() == self._process:  # or else it is the parent's
                 engine.close()
 

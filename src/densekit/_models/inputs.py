@@ -37,15 +37,18 @@ def beside_given(result: Any, X: Any) -> Any:
     return X.upload_like(result) if moves else result
 
 
-def check_features(model: Any, X: Any, *, reset: bool) -> Any:
-    """X, fit for a `Dataset`. Its width and column names are checked, or recorded if `reset`."""
+def check_features(model: Any, X: Any, *, reset: bool, defer: bool = False) -> Any:
+    """X, fit for a `Dataset`. Its width and column names are checked, or recorded if `reset`.
+
+    With `defer`, the caller must see to `require_finite` if it is given a `DeviceArray`.
+    """
     if not reset and _is_plainly_valid(model, X):
         return X
     on_gpu = X if isinstance(X, DeviceArray) else select.borrow(X, "X")
     if on_gpu is not None:
         _check_gpu_shape(on_gpu)
         validate_data(model, np.broadcast_to(0.0, on_gpu.shape), reset=reset, skip_check_array=True)
-        return _on_model_s_device(model, on_gpu)
+        return _on_model_s_device(model, on_gpu, defer=defer)
     return _readable(validate_data(model, _typed(X), reset=reset, **_CHECKS))
 
 
@@ -127,10 +130,16 @@ def _check_gpu_shape(X: DeviceArray) -> None:
     _check_row_count(X.shape[0])
 
 
-def _on_model_s_device(model: Any, X: DeviceArray) -> Any:
+def require_finite(X: DeviceArray) -> None:
     if not X.is_finite():
         raise ValueError("Input X contains NaN or infinity.")
-    if model.device in ("cpu", "reference"):
+
+
+def _on_model_s_device(model: Any, X: DeviceArray, *, defer: bool = False) -> Any:
+    leaves = model.device in ("cpu", "reference")
+    if leaves or not defer:
+        require_finite(X)
+    if leaves:
         return X.to_host()
     if model.device not in ("auto", "cuda", f"cuda:{X.ordinal}"):
         raise ValueError(f'X is on cuda:{X.ordinal}, but the model has device="{model.device}".')

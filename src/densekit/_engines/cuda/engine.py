@@ -252,7 +252,7 @@ class CudaEngine(Engine):
         data: Dataset,
         order: Order,
         settings: Settings | None = None,
-    ) -> None:
+    ) -> bool:
         as_it_is = data.shift is None and data.mask is None
         tall = tuning.predicts_by_groups(plan.batch, self.target)
         source = Source.of(data) if tall and as_it_is else None
@@ -269,10 +269,10 @@ class CudaEngine(Engine):
                 output=output,
                 texture=self.texture(plan),
             )
-            program.run(self.state.memory(0), task, ceil_div(order.count, plan.batch))
-            self.stream.synchronize()
+            finite = program.predict(self.state.memory(0), task, ceil_div(order.count, plan.batch))
         if tall and program.arena.size > _KEPT_BYTES:
             self._programs.pop((plan, source)).close()
+        return finite
 
     def prediction_batch(self, rows_on_device: int = 0) -> int:
         return tuning.prediction_batch(

@@ -62,6 +62,17 @@ class Program:
         for first in range(0, steps, most):
             self._graph(memory, min(most, steps - first)).launch()
 
+    def predict(self, memory: Memory, task: bytes, steps: int) -> bool:
+        """Like `run`, but waits. Returns whether its kernels saw that the rows are finite."""
+        if self.schedule.doubt is None:
+            self.run(memory, task, steps)
+            self._stream.synchronize()
+            return False
+        doubt = self.arena.pointer + self.schedule.doubt
+        self._stream.fill(doubt, 4)
+        self.run(memory, task, steps)
+        return not self._stream.download(np.empty(1, np.int32), doubt)[0]
+
     def fits(self) -> bool:
         """Whether the device has room for all the clusters that wait for each other."""
         capacity = self._stream.device.capacity

@@ -115,7 +115,8 @@ class _Scheduler:
         last = cast(op.Forward, waiting.pop(1)) if waiting[1:] and folds(p, waiting[1]) else None
         reads_data = self.plain_data and gather == op.Gather(p.x)
         pack, job = build_wide(p, last, self.arena, reads_data=reads_data)
-        self.step.gathers &= not reads_data
+        if reads_data:
+            self.step.gathers, self.step.doubt = False, job.doubt
         self.step.preparations.append(pack)
         writes = {(last or p).out.name}
         self.step.launches.append(jobs.Phase(jobs=[job], writes=writes, cluster=2))

@@ -31,6 +31,8 @@ class Schedule:
     step: list[Launch]
     end: jobs.Phase
     resident: bool = False
+    #: If its kernels look whether the rows are finite: the int that they set unless all are.
+    doubt: int | None = None
 
     @property
     def phases(self) -> list[jobs.Phase]:
@@ -70,6 +72,7 @@ class StepBuilder:
         self.for_each_step: list[jobs.Job] = []
         #: A limit on the steps of one graph.
         self.most_steps = sys.maxsize
+        self.doubt: int | None = None
 
     def emit(self, work: list[jobs.Job], writes: set[str]) -> None:
         if work:
@@ -229,4 +232,6 @@ class StepBuilder:
         )
         layout.lane_bytes = arena.size * self.target.laned
         end = jobs.Phase(jobs=[jobs.End(blocks=1)])
-        return Schedule(arena, layout, steps, begin, gather, self.launches, end, self.resident)
+        return Schedule(
+            arena, layout, steps, begin, gather, self.launches, end, self.resident, self.doubt
+        )

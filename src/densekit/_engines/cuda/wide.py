@@ -40,6 +40,8 @@ class Wide(jobs.Job):
     #: None if it reads the data itself, which has `width` columns.
     input: jobs.View | None
     width: int
+    #: If it reads the data, it sets this int of the arena unless the rows are surely finite.
+    doubt: int
     stages: int
     ring: int = _TALLY_BYTES
     epilogue: jobs.Activate
@@ -87,6 +89,7 @@ def build_wide(
         packing=replace(packing),
         input=None if reads_data else arena.view(p.x),
         width=p.x.width if reads_data else layer.fan_in,
+        doubt=arena.reserve(4) if reads_data else 0,
         stages=stages,
         epilogue=epilogues.activate(p, arena, on_chip=last is not None),
         scores=arena.view(last.out) if last else None,

@@ -14,7 +14,7 @@ from densekit._models.mlp import ensemble
 from densekit._models.mlp.weights import Weights, mlp_network
 from densekit._models.scaling import learnt_scaling
 from densekit._plan.backprop import prediction_plan
-from densekit._plan.inputs import Dataset, DeviceArray, Order, State
+from densekit._plan.inputs import Dataset, DeviceArray, Order
 from densekit._plan.network import Network
 from densekit._typing import Array
 
@@ -76,7 +76,7 @@ class Predicting(Model):
         elif (known := self._answer(X)) is not None and layer in (None, self._last_layer):
             result = self._from_scores(known, layer, flat)
         else:
-            checked = inputs.check_features(self, X, reset=False)
+            checked = inputs.check_features(self, X, reset=False, defer=finish is None)
             result = self._computed(checked, layer, self, flat=flat, in_place=finish is None)
             if not isinstance(checked, DeviceArray) or not isinstance(result, np.ndarray):
                 return finish(result) if finish else result
@@ -101,22 +101,27 @@ class Predicting(Model):
     def _computed(
         self, X: Any, layer: int | None, runner: Any, *, flat: bool = False, in_place: bool = False
     ) -> Any:
-        """For checked features, on the engine of `runner`. If `in_place`, a GPU may keep it."""
+        """For checked features, on the engine of `runner`.
+
+        If `in_place`, a GPU may keep it, and that GPU's rows need not be known to be finite.
+        """
         weights = self._weights()
         network, data = self._network(weights.widths), self._dataset(X, weights.widths[0])
         dtype = np.promote_types(weights.flat.dtype, X.dtype)
         flops = 2.0 * len(data) * network.size * len(runner._members)
         choice = choose_engine(runner, X, runner.precision, dtype, flops, predicting=True)
-        with runner._keeper.using(network, *choice) as engine:
-            engine.write(State.fresh(weights.flat[None]))
+        with runner._keeper.predicting(network, weights.flat, *choice) as engine:
             batch = engine.prediction_batch(len(data) * isinstance(X, DeviceArray))
             plan = prediction_plan(network, batch, layer)
             width = plan.output.width
             shape = (len(data),) if flat and width == 1 else (len(data), width)
-            if isinstance(X, DeviceArray) and in_place and engine.dtype == dtype:
-                pointer, export = X.allocate_like(shape, dtype)
-                engine.forward_into(pointer, plan, data, Order(len(data)))
-                return export()
+            if isinstance(X, DeviceArray) and in_place:
+                if engine.dtype == dtype:
+                    pointer, export = X.allocate_like(shape, dtype)
+                    if not engine.forward_into(pointer, plan, data, Order(len(data))):
+                        inputs.require_finite(X)
+                    return export()
+                inputs.require_finite(X)
             result = engine.forward(plan, data, Order(len(data)))
         result = result.astype(dtype, copy=False).reshape(shape)
         if layer is None and network.loss == "softmax" and engine.dtype != dtype:

@@ -10,25 +10,23 @@
 
 namespace dk {
 
+// Starts the copy of a layer's weights and biases into shared memory.
+template <class L, class Plan> DK_INLINE void request_parameters(const Frame<Plan> &frame) {
+  stage<L::k, L::n, L::Weights::stride>(
+      tile_at<typename L::Weights, typename Frame<Plan>::Operand>(),
+      frame.template view<typename L::Origin>(), L::n);
+  stage<1, L::n, 0>(tile_at<typename L::Biases, float>(), frame.parameters + L::Epilogue::biases,
+                    0);
+}
+
 template <class Plan, class C> struct Chain {
   using Precision = typename Plan::Precision;
   using T = typename Precision::Operand;
 
-  template <class Tile, class Element = T> static DK_INLINE Element *tile(int row = 0) {
-    return tile_at<Tile, Element>(row);
-  }
-
   template <class Copy> static DK_INLINE void request_rows(const Frame<Plan> &frame, int row0) {
     using From = typename Copy::Origin;
-    stage<C::rows, From::ld, Copy::To::stride>(tile<typename Copy::To>(),
+    stage<C::rows, From::ld, Copy::To::stride>(tile_at<typename Copy::To, T>(),
                                                frame.template view<From>(row0), From::ld);
-  }
-
-  template <class Link> static DK_INLINE void request_parameters(const Frame<Plan> &frame) {
-    stage<Link::k, Link::n, Link::Weights::stride>(
-        tile<typename Link::Weights>(), frame.template view<typename Link::Origin>(), Link::n);
-    stage<1, Link::n, 0>(tile<typename Link::Biases, float>(),
-                         frame.parameters + Link::Epilogue::biases, 0);
   }
 
   // Multiplies the rows in `Link::Rows` by the weights, and calls f(row, column, sums) for each
@@ -37,9 +35,9 @@ template <class Plan, class C> struct Chain {
     constexpr int units = Link::n / 16 * Link::parts, stride = Link::n + 4;
     constexpr int k_stride = Link::parts * Precision::depth;
     const SharedOperand<Precision, transposed, Link::Weights::stride, false> weights{
-        tile<typename Link::Weights>()};
+        tile_at<typename Link::Weights, T>()};
     const SharedOperand<Precision, true, Link::Rows::stride, Link::rounded> in{
-        tile<typename Link::Rows>()};
+        tile_at<typename Link::Rows, T>()};
     float *sums = reinterpret_cast<float *>(shared_memory() + C::sums);
 #pragma unroll 4
     for (int first = 0; first < units; first += warps)
@@ -76,11 +74,11 @@ template <class Plan, class C> struct Chain {
     await_copies<Link::links_after>();
     __syncthreads();
     multiply<Link, false>([&](int row, int column, Quad<float> sum) {
-      const Quad<float> biases = load(tile<typename Link::Biases, float>() + column);
+      const Quad<float> biases = load(tile_at<typename Link::Biases, float>() + column);
       const auto result = epilogue.apply(row0 + row, column, sum, biases);
-      store(tile<typename Link::Out, Out>(row) + column, result.out);
+      store(tile_at<typename Link::Out, Out>(row) + column, result.out);
       if constexpr (Link::keeps_slope)
-        store(tile<typename Link::Slope>(row) + column, result.slope);
+        store(tile_at<typename Link::Slope, T>(row) + column, result.slope);
     });
   }
 
@@ -89,7 +87,7 @@ template <class Plan, class C> struct Chain {
     __syncthreads();
     multiply<Link, true>([&](int row, int column, Quad<float> sum) {
       // The delta takes its gate's place, which nothing reads again.
-      T *gate = tile<typename Link::Gates>(row) + column;
+      T *gate = tile_at<typename Link::Gates, T>(row) + column;
       store(gate, epilogue.apply(row0 + row, column, sum, load(gate)));
     });
   }
@@ -112,7 +110,8 @@ template <class Plan, class C> struct Chain {
 #pragma unroll
     for (int i = 0; i < C::rows / warps; i++) {
       const int row = i * warps + warp();
-      heads[i].apply(frame, tile<typename C::Scores, float>(row), tile<typename C::Delta>(row));
+      heads[i].apply(frame, tile_at<typename C::Scores, float>(row),
+                     tile_at<typename C::Delta, T>(row));
     }
     (backward<Downs>(frame, row0), ...);
   }

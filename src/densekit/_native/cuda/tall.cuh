@@ -4,9 +4,7 @@
 // again, and holds a tile of each layer's gradient over all the block's rows. The next kernel adds
 // up the blocks' gradients, in a fixed order.
 #pragma once
-#include "cuda/epilogues.cuh"
-#include "cuda/heads.cuh"
-#include "cuda/mma.cuh"
+#include "cuda/chain.cuh"
 
 namespace dk {
 
@@ -22,13 +20,6 @@ template <class Plan, class C, class L> struct TallLayer {
   static DK_INLINE int tile_column() { return warp() % across * L::tile_n; }
   template <class Tile, bool k_major, bool rounded = true> static DK_INLINE auto operand() {
     return SharedOperand<Precision, k_major, Tile::stride, rounded>{tile_at<Tile, T>()};
-  }
-
-  static DK_INLINE void request(const Frame<Plan> &frame) {
-    stage<L::k, L::n, L::Weights::stride>(tile_at<typename L::Weights, T>(),
-                                          frame.template view<typename L::Origin>(), L::n);
-    stage<1, L::n, 0>(tile_at<typename L::Biases, float>(), frame.parameters + L::Epilogue::biases,
-                      0);
   }
 
   // The row that a product takes in this one's place. Rows 8 apart would share their banks.
@@ -155,7 +146,7 @@ struct TallPass<Plan, C, List<Layers...>> : TallLayer<Plan, C, Layers>... {
     float loss = 0;
     HeadOf<Plan, C> head(frame, block * chunk + own_row);
     await_previous_kernel();
-    (TallLayer<Plan, C, Layers>::request(frame), ...);
+    (request_parameters<Layers>(frame), ...);
 #pragma unroll 1
     for (int row0 = block * chunk; row0 < Plan::rows; row0 += C::blocks * chunk) {
       const int rows = Plan::rows % chunk ? smaller(Plan::rows - row0, chunk) : chunk;

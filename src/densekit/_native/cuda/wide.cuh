@@ -215,6 +215,9 @@ template <class Plan, class C> struct Wide {
               give_turn(1 - group);
           });
         take(tile, [&](const float *packet, const auto &...) {
+          // An input that is not finite spoils all of its row's sums.
+          if (const float *sums = tile.sums[0][0]; !C::has_input && sums[0] * 0 + sums[2] * 0 != 0)
+            *frame.template at<int>(C::doubt) = 1;
           if constexpr (W::folds)
             fold(frame, tile, packet, top, pass);
           else
