@@ -30,7 +30,7 @@ class EngineKeeper:
         self._key: tuple[Architecture, str, str] | None = None
         self._engine: Engine | None = None
         #: A copy of the parameters that the engine holds, if it has only predicted since.
-        self._held: Array | None = None
+        self._held: bytearray | None = None
         #: The name of the engine that was last handed out.
         self.last_used: str | None = None
 
@@ -63,9 +63,9 @@ class EngineKeeper:
         with self._lock if keeps else nullcontext():
             held = self._held if keeps and self._key == (network, device, precision) else None
             with self.using(network, device, precision) as engine:
-                if held is None or not np.array_equal(held, parameters):
-                    held = parameters.copy() if keeps else parameters
-                    engine.write(State.fresh(held[None]))
+                if held is None or held != parameters.data:
+                    held = bytearray(parameters.data) if keeps else None
+                    engine.write(State.fresh(parameters[None]))
                 if keeps:
                     self._held = held
                 yield engine

@@ -125,7 +125,7 @@ inline void show_to_tensor_cores() {}
 inline void begin_group_mmas() {}
 inline void commit_group_mmas() { emulated_commit_mmas(); }
 template <int pending> void await_group_mmas() { emulated_await_mmas(pending); }
-template <int n> void pin(float (&)[n]) {}
+template <class T> void pin(T &) {}
 inline u32 describe(const void *shared) {
   return (static_cast<const char *>(shared) - shared_memory()) / 16;
 }

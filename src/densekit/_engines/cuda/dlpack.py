@@ -10,6 +10,7 @@ from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
 
 from densekit._engines.cuda.driver import Allocation, Device, Stream, get_device
+from densekit._engines.cuda.ops.libraries import common_library
 from densekit._engines.cuda.transfer import Scratch, run_array_kernel
 from densekit._engines.records import pack_matrix
 from densekit._plan.inputs import SOURCE_TYPES, DeviceArray
@@ -53,7 +54,7 @@ class BorrowedArray(DeviceArray):
     def __init__(self, array: Any, ordinal: int, name: str) -> None:
         self.ordinal = ordinal
         self._device = get_device(ordinal)
-        self._library = library_of(array)
+        self._library, self._direct = library_of(array), common_library([array])
         with closing(self._device.stream()) as stream:
             self._view = view = view_on(stream, array)
             stream.synchronize()
@@ -103,6 +104,9 @@ class BorrowedArray(DeviceArray):
         return self._run("to_packed", result, first, rows) if result.size else result
 
     def allocate_like(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, Any]:
+        if self._direct:  # whose allocator takes microseconds, where the driver takes hundreds
+            result = self._direct.empty(shape, dtype, self.ordinal)
+            return self._direct.look(result)[1], lambda: result
         memory = self._device.allocate(math.prod(shape) * dtype.itemsize, "The results")
         return memory.pointer, lambda: export(self._device, self._library, memory, shape, dtype)
 

@@ -298,7 +298,7 @@ class CudaEngine(Engine):
 
     def _build(self, plan: Plan, source: Source | None) -> Program:
         kept = source and (
-            resident_schedule(plan, self.target, source, 1) or spread_schedule(plan, self.target)
+            spread_schedule(plan, self.target) or resident_schedule(plan, self.target, source, 1)
         )
         if kept:
             if (program := Program(kept, self.stream)).fits():

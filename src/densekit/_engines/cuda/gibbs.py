@@ -228,10 +228,23 @@ class GibbsScheduler:
             sums = jobs.View(name="gradient", offset=offset, ld=n, exact=True)
             work = [self.step.library(operands, sums, update)]
         else:
-            (tile,) = tuning.choose_tiles([operands.shape], self.arena.target)
-            work = [self.step.own_product(operands, update, tile)]
+            work = self._ascent_in_parts(operands, update)
         exchanges = [self._exchange(q) for q in self.plan.primitives if isinstance(q, op.Exchange)]
         self.step.emit([*work, *exchanges], {name, *(job.state.name for job in exchanges)})
+
+    def _ascent_in_parts(self, whole: jobs.Operands, update: gibbs_jobs.Ascend) -> list[jobs.Job]:
+        """A product for the weights, and one for each side's marks."""
+        target, marks, work = self.arena.target, tuning.GRAIN, list[jobs.Job]()
+        m, n = whole.m - marks, whole.n - marks
+        corners, shapes = ((0, 0), (0, n), (m, 0)), ((m, n), (m, marks), (marks, n))
+        tiles = tuning.choose_tiles([tuning.Shape(*shape, whole.k) for shape in shapes], target)
+        for (top, left), (rows, columns), tile in zip(corners, shapes, tiles, strict=True):
+            a = replace(whole.a, offset=whole.a.offset + top * target.operand_bytes)
+            b = replace(whole.b, offset=whole.b.offset + left * target.operand_bytes)
+            part = replace(whole, m=rows, n=columns, a=a, b=b)
+            use = replace(update, whole=False, top=top, left=left)
+            work.append(self.step.own_product(part, use, tile))
+        return work
 
     def _exchange(self, p: op.Exchange) -> gibbs_jobs.Exchange:
         return gibbs_jobs.Exchange(

@@ -84,6 +84,9 @@ class Ascend(Reader):
     hidden: Side
     momentum: bool
     centred: bool
+    whole: bool = True
+    top: int = 0
+    left: int = 0
 
 
 @dataclass(kw_only=True)

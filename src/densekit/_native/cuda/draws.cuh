@@ -29,9 +29,11 @@ template <class Plan, class C> struct Draw {
   const Frame<Plan> &frame;
   const Step<Real> &step;
   Draws draws;
+  const Penalties<Real> penalties;
   Real tally = 0;
 
-  DK_INLINE Draw(const Frame<Plan> &frame) : frame(frame), step(frame.step()), draws(step.draws) {
+  DK_INLINE Draw(const Frame<Plan> &frame)
+      : frame(frame), step(frame.step()), draws(step.draws), penalties(step.penalties) {
     draws.site += C::site + 2 * frame.turn;
   }
 
@@ -44,19 +46,29 @@ template <class Plan, class C> struct Draw {
     return index < 0 ? 0 : C::sign * (weights ? Real(weights[index]) : 1);
   }
 
-  DK_INLINE Fetched prefetch(int row, int column) const {
-    Fetched f = {};
-    f.biases = fetch(frame.parameters + Side::biases + column);
-    if constexpr (C::sign > 0)
-      f.centres = fetch(frame.parameters + Side::centres + column);
+  friend DK_INLINE void begin_fetch(const Draw &self, Fetched &f, int row, int column) {
+    f = {};
     if constexpr (C::sign != 0)
-      f.weight = signed_weight(row);
+      f.weight = self.signed_weight(row);
     if constexpr (C::has_sample && !C::has_streams && !Unit::has_levels) {
-      const Words words = draws.draws(row, column / 4);
+      const Words words = self.draws.draws(row, column / 4);
 #pragma unroll
       for (int i = 0; i < 4; i++)
         f.uniforms[i] = uniform<Real>(words.at[i]);
+      if constexpr (is_single<Real>)
+        pin(f.uniforms.at);
     }
+  }
+  friend DK_INLINE void end_fetch(const Draw &self, Fetched &f, int, int column) {
+    f.biases = fetch(self.frame.parameters + Side::biases + column);
+    if constexpr (C::sign > 0)
+      f.centres = fetch(self.frame.parameters + Side::centres + column);
+  }
+
+  DK_INLINE Fetched prefetch(int row, int column) const {
+    Fetched f;
+    begin_fetch(*this, f, row, column);
+    end_fetch(*this, f, row, column);
     return f;
   }
 
@@ -137,7 +149,7 @@ template <class Plan, class C> struct Draw {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         if constexpr (C::sign > 0)
-          mean[i] += step.penalties.pull(f.centres[i]);
+          mean[i] += penalties.pull(f.centres[i]);
         if constexpr (C::sign != 0)
           mean[i] = f.weight == 0 ? 0 : mean[i] * f.weight;
       }

@@ -176,6 +176,14 @@ template <class Plan, class C> struct Accumulate {
   DK_INLINE void finish(int) const {}
 };
 
+// `prefetch` in two parts, of which the first may come before `await_previous_kernel`. An epilogue
+// that can do anything so early overloads them.
+template <class E> DK_INLINE void begin_fetch(const E &, typename E::Fetched &, int, int) {}
+template <class E>
+DK_INLINE void end_fetch(const E &epilogue, typename E::Fetched &f, int row, int column) {
+  f = epilogue.prefetch(row, column);
+}
+
 // The code of a configuration's nested `Epilogue`.
 template <class Plan, class C>
 using EpilogueOf = typename C::Epilogue::template Code<Plan, typename C::Epilogue>;

@@ -22,31 +22,30 @@ template <class C, class Real> struct Scores {
   DK_INLINE Scores(const Real *row) : row(row) {
     if constexpr (Loss::normalises) {
       Real top = row[0], sum = 0;
-      each([&](Real score) { top = larger(top, score); });
+      each([&](bool real, Real score) { top = larger(top, choose(real, score, top)); });
       largest = across_lanes<lanes>(top, [](Real a, Real b) { return larger(a, b); });
-      each([&](Real score) { sum += exp(score); });
+      each([&](bool real, Real score) { sum += choose(real, exp(score), Real(0)); });
       log_sum = log(warp_sum<lanes>(sum));
     }
   }
 
   DK_INLINE Quad<Real> quad(int column) const {
-    Quad<Real> q = load(row + column);
+    Quad<Real> q = load(row + smaller(column, padded(width) - 4));
 #pragma unroll
     for (int i = 0; i < 4; i++)
       q[i] = q[i] - largest - log_sum;
     return q;
   }
 
+  // Calls f(whether it is a real one, a score). Branches would make each wait for the one before.
   template <class F> DK_INLINE void each(F f) const {
 #pragma unroll 4
-    for (int first = 0; first < width; first += stride)
-      if (const int column = first + first_column(); column < width) {
-        const Quad<Real> q = quad(column);
+    for (int first = 0; first < width; first += stride) {
+      const Quad<Real> q = quad(first + first_column());
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-          if (width % 4 == 0 || column + i < width)
-            f(q[i]);
-      }
+      for (int i = 0; i < 4 && i < width; i++)
+        f(width % stride == 0 || first + first_column() + i < width, q[i]);
+    }
   }
 };
 
@@ -108,16 +107,17 @@ template <class Plan, class C> struct RowLoss {
         const Quad<Real> y = first || Loss::takes_labels ? read_targets(column) : first_targets;
         Quad<Real> delta = {};
 #pragma unroll
-        for (int i = 0; i < 4; i++)
-          if (column + i < C::width && weight != 0) {
-            const Real target = Loss::target(y[i], smoothing, C::width);
-            loss += Loss::value(q[i], target);
-            if constexpr (Loss::is_formula)
-              delta[i] = (Loss::slope(q[i], target) - (Loss::normalises ? exp(q[i]) * slopes : 0)) *
-                         weight;
-            else
-              delta[i] = (Loss::mean(q[i]) - target) * weight;
-          }
+        for (int i = 0; i < 4 && i < C::width; i++) {
+          const bool counts = column + i < C::width && weight != 0;
+          const Real target = Loss::target(y[i], smoothing, C::width);
+          Real slope;
+          if constexpr (Loss::is_formula)
+            slope = Loss::slope(q[i], target) - (Loss::normalises ? exp(q[i]) * slopes : 0);
+          else
+            slope = Loss::mean(q[i]) - target;
+          loss += choose(counts, Loss::value(q[i], target), Real(0));
+          delta[i] = choose(counts, slope * weight, Real(0));
+        }
         delta = as_operand<typename Plan::Precision>(delta);
         if constexpr (C::stores_delta)
           store(frame.template view<typename C::Delta>(row, column), delta);

@@ -45,7 +45,8 @@ template <class Plan, class C> struct Centre {
   }
 };
 
-// The epilogue of that product.
+// The epilogue of that product or, unless it is `whole`, of its part from row `top` and column
+// `left`.
 template <class Plan, class C> struct Ascend {
   using Real = typename Frame<Plan>::Real;
   static constexpr int m = padded(C::Visible::width), n = padded(C::Hidden::width);
@@ -60,11 +61,17 @@ template <class Plan, class C> struct Ascend {
   DK_INLINE Ascend(const Frame<Plan> &frame)
       : frame(frame), rates(frame.step().rates), penalties(frame.step().penalties) {}
 
+  // A part knows when it is compiled whether it has weights, which saves most of this code.
+  static DK_INLINE bool is_below(int row) { return C::whole ? row >= m : C::top > 0; }
+  static DK_INLINE bool is_beside(int column) { return C::whole ? column >= n : C::left > 0; }
+
   // The quad of parameters that a quad of sums is for, or -1. The hidden biases follow the weights.
   static DK_INLINE i64 place(int row, int column) {
-    if (column < n)
-      return row <= m ? row * i64(n) + column : row == m + 1 ? C::Hidden::centres + column : -1;
-    return column == n && row < m ? C::Visible::biases + row / 4 * 4 : -1;
+    if (is_beside(column))
+      return C::left + column == n && !is_below(row) ? C::Visible::biases + row / 4 * 4 : -1;
+    if (is_below(row) && C::top + row > m)
+      return C::top + row == m + 1 ? C::Hidden::centres + column : -1;
+    return u32(C::top + row) * i64(n) + u32(column);
   }
 
   DK_INLINE Fetched prefetch(int row, int column) const {
@@ -81,7 +88,7 @@ template <class Plan, class C> struct Ascend {
     const i64 at = place(row, column);
     if (at < 0)
       return;
-    if (column == n) {
+    if (is_beside(column)) {
       const int i = row % 4;
       Real velocity = pick(f.velocities.at, i);
       frame.parameters[at + i] =
@@ -95,11 +102,11 @@ template <class Plan, class C> struct Ascend {
       for (int i = 0; i < 4; i++)
         f.parameters[i] = next(i, f.parameters[i], &f.velocities[i]);
     };
-    if (row < m)
+    if (!is_below(row))
       each([&](int i, Real weight, Real *velocity) {
         return ascended<true>(weight, sum[i], velocity, rates, penalties.l1);
       });
-    else if (row == m)
+    else if (C::top + row == m)
       each([&](int i, Real bias, Real *velocity) {
         return ascended<false>(bias, sum[i], velocity, rates, Real(0));
       });

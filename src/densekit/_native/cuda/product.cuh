@@ -16,6 +16,9 @@ template <class Plan, class C> struct Product {
   static constexpr int warps_k = warps / (C::warps_m * C::warps_n);
   static constexpr int warp_m = C::tile_m / C::warps_m, warp_n = C::tile_n / C::warps_n;
   static constexpr int slices = ceil_div(C::k, C::tile_k);
+  static constexpr int k_stride = warps_k * Precision::depth;
+  static constexpr int GROUP = 2;
+  static constexpr bool whole = C::stages == slices && !Precision::splits;
   static constexpr int sums_stride = C::tile_n + 8;
   static constexpr int quads = C::tile_m * C::tile_n / 4, own_quads = ceil_div(quads, threads);
 
@@ -23,20 +26,39 @@ template <class Plan, class C> struct Product {
   template <class View, bool k_major, int extent, int limit> struct Slices {
     static constexpr int stride = k_major ? C::tile_k + 16 / sizeof(T) : extent + 8;
     static constexpr int size = (k_major ? extent : C::tile_k) * stride;
-    T *shared;
-    const T *global;
-    int first;
+    static constexpr int lines = k_major ? extent : C::tile_k, per_copy = 16 / sizeof(T);
+    static constexpr int per_line = (k_major ? C::tile_k : extent) / per_copy,
+                         at_once = threads / per_line;
+    T *const shared;
+    const int line = threadIdx.x / per_line, place = threadIdx.x % per_line * per_copy;
+    // The source of this thread's first copy, and the matrix's rows from that one's.
+    const T *from;
+    int rows;
+
+    DK_INLINE Slices(T *shared, const T *global, int first)
+        : shared(shared),
+          from(global + (line + first * k_major) * i64(View::ld) + place + first * !k_major),
+          rows(limit - first - (k_major ? line : place)) {
+      if (threads % per_line && line >= at_once)
+        rows = 0;
+      pin(from);
+    }
 
     DK_INLINE void request(int slice) const {
-      T *to = shared + slice % C::stages * size;
+      T *to = shared + slice % C::stages * size + line * stride + place;
       const int k = slice * C::tile_k;
-      const int rows = limit % extent ? limit - first : extent;
-      const int depth = C::k % C::tile_k ? C::k - k : C::tile_k;
-      constexpr i64 ld = View::ld;
-      if constexpr (k_major)
-        stage<extent, C::tile_k, stride>(to, global + first * ld + k, ld, rows, depth);
-      else
-        stage<C::tile_k, extent, stride>(to, global + k * ld + first, ld, depth, rows);
+#pragma unroll
+      for (int down = 0; down < lines; down += at_once) {
+        const bool in_tile = down + at_once <= lines || line < lines - down;
+        const bool in_rows =
+            limit % extent + threads % per_line == 0 || (k_major ? down : 0) < rows;
+        const int last = k + (k_major ? C::tile_k : down + at_once);
+        const bool in_k =
+            C::k % C::tile_k == 0 || last <= C::k || (k_major ? k + place : k + down + line) < C::k;
+        if (in_tile && in_rows && in_k)
+          copy_async_16(to + down * stride,
+                        from + (k_major ? k + down * i64(View::ld) : (k + down) * i64(View::ld)));
+      }
     }
     DK_INLINE auto operator[](int slice) const {
       return SharedOperand<Precision, k_major, stride, View::rounded>{shared +
@@ -62,42 +84,20 @@ template <class Plan, class C> struct Product {
     }
   }
 
-  static DK_INLINE void run(const Frame<Plan> &frame, int block) {
-    constexpr int tiles_n = ceil_div(C::n, C::tile_n);
-    const int m0 = block / tiles_n * C::tile_m, n0 = block % tiles_n * C::tile_n;
-    T *shared = reinterpret_cast<T *>(shared_memory());
-    const A a{shared, frame.template view<typename C::A>(), m0};
-    const B b{shared + C::stages * A::size, frame.template view<typename C::B>(), n0};
-    Epilogue epilogue(frame);
-    typename Epilogue::Fetched fetched[own_quads];
-    const auto prefetch = [&](int i, int row, int column) {
-      fetched[i] = epilogue.prefetch(m0 + row, n0 + column);
-    };
+  // All of k is on its way. Between two barriers, one product's operands load during another.
+  template <int done = 0, class F> static DK_INLINE void take_whole(int first, F add) {
+    constexpr int stop = done + GROUP < slices ? done + GROUP : slices;
+    await_copies<slices - stop>();
+    __syncthreads();
+#pragma unroll
+    for (int k = done * C::tile_k; k < stop * C::tile_k && k < C::k; k += k_stride)
+      if (k + k_stride <= C::k || k + first < C::k)
+        add(k / C::tile_k, k % C::tile_k + first);
+    if constexpr (stop < slices)
+      take_whole<stop>(first, add);
+  }
 
-#pragma unroll 1
-    for (int slice = 0; slice < C::stages; slice++) {
-      if constexpr (C::A::early)
-        a.request(slice);
-      if constexpr (C::B::early)
-        b.request(slice);
-    }
-    if constexpr (C::Epilogue::early)
-      each_quad(m0, n0, prefetch);
-    await_previous_kernel();
-#pragma unroll 1
-    for (int slice = 0; slice < C::stages; slice++) {
-      if constexpr (!C::A::early)
-        a.request(slice);
-      if constexpr (!C::B::early)
-        b.request(slice);
-      commit_copies();
-    }
-    if constexpr (!C::Epilogue::early)
-      each_quad(m0, n0, prefetch);
-
-    const int part = warp() % warps_k, place = warp() / warps_k;
-    const int row0 = place / C::warps_n * warp_m, column0 = place % C::warps_n * warp_n;
-    WarpTile<Precision, warp_m, warp_n> tile;
+  template <class F> static DK_INLINE void take_in_turns(const A &a, const B &b, int first, F add) {
 #pragma unroll 1
     for (int slice = 0; slice < slices; slice++) {
       // A stage is refilled one barrier after it was read, so the first slice has one more group
@@ -114,18 +114,62 @@ template <class Plan, class C> struct Product {
         }
         commit_copies();
       }
-      constexpr int stride = warps_k * Precision::depth;
-      const int first = part * Precision::depth;
       if (C::k % C::tile_k == 0 || slice + 1 < slices) {
-#pragma unroll(own_quads < 4 ? 4 : 2)
-        for (int k = 0; k < C::tile_k; k += stride)
-          tile.add(a[slice], row0, b[slice], column0, first + k);
+#pragma unroll(own_quads < 4 ? 4 : 1)
+        for (int k = 0; k < C::tile_k; k += k_stride)
+          add(slice, first + k);
       } else {
 #pragma unroll 1
-        for (int k = first; k < C::k % C::tile_k; k += stride)
-          tile.add(a[slice], row0, b[slice], column0, k);
+        for (int k = first; k < C::k % C::tile_k; k += k_stride)
+          add(slice, k);
       }
     }
+  }
+
+  static DK_INLINE void run(const Frame<Plan> &frame, int block) {
+    constexpr int tiles_n = ceil_div(C::n, C::tile_n);
+    const int m0 = block / tiles_n * C::tile_m, n0 = block % tiles_n * C::tile_n;
+    T *shared = reinterpret_cast<T *>(shared_memory());
+    const A a{shared, frame.template view<typename C::A>(), m0};
+    const B b{shared + C::stages * A::size, frame.template view<typename C::B>(), n0};
+    Epilogue epilogue(frame);
+    typename Epilogue::Fetched fetched[own_quads];
+
+#pragma unroll 1
+    for (int slice = 0; slice < C::stages; slice++) {
+      if constexpr (C::A::early)
+        a.request(slice);
+      if constexpr (C::B::early)
+        b.request(slice);
+    }
+    each_quad(m0, n0, [&](int i, int row, int column) {
+      if constexpr (C::Epilogue::early)
+        fetched[i] = epilogue.prefetch(m0 + row, n0 + column);
+      else
+        begin_fetch(epilogue, fetched[i], m0 + row, n0 + column);
+    });
+    const int part = warp() % warps_k, place = warp() / warps_k;
+    const int row0 = place / C::warps_n * warp_m, column0 = place % C::warps_n * warp_n;
+    await_previous_kernel();
+#pragma unroll(whole ? slices : 1)
+    for (int slice = 0; slice < C::stages; slice++) {
+      if constexpr (!C::A::early)
+        a.request(slice);
+      if constexpr (!C::B::early)
+        b.request(slice);
+      commit_copies();
+    }
+    if constexpr (!C::Epilogue::early)
+      each_quad(m0, n0, [&](int i, int row, int column) {
+        end_fetch(epilogue, fetched[i], m0 + row, n0 + column);
+      });
+
+    WarpTile<Precision, warp_m, warp_n> tile;
+    const auto add = [&](int slice, int k) { tile.add(a[slice], row0, b[slice], column0, k); };
+    if constexpr (whole)
+      take_whole(part * Precision::depth, add);
+    else
+      take_in_turns(a, b, part * Precision::depth, add);
 
     // The sums pass through shared memory, to add the warps' parts and to regroup them in quads.
     struct alignas(8) Pair {

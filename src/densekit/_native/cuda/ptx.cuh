@@ -222,6 +222,9 @@ template <int n> DK_INLINE void pin(float (&c)[n]) {
     asm volatile("" : "+f"(c[i])::"memory");
 }
 
+// Has an address worked out here, where that takes no time from anything.
+template <class T> DK_INLINE void pin(T *&address) { asm volatile("" : "+l"(address)); }
+
 // The lower word of a matrix descriptor: the address, and the 128 bytes from a block to the next
 // along k. It counts in units of 16 bytes.
 DK_INLINE u32 describe(const void *shared) {

@@ -36,6 +36,10 @@ class Library(ABC):
     def upload(self, array: Array, ordinal: int) -> Any: ...
 
     @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
+        """A new array that any stream may write. Its memory's last user has finished."""
+
+    @abstractmethod
     def bind(self, program: Program) -> Call: ...
 
 
@@ -52,6 +56,12 @@ class Torch(Library):
 
     def upload(self, array: Array, ordinal: int) -> Any:
         return self._module.from_numpy(array.copy()).to(f"cuda:{ordinal}")
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
+        torch = self._module
+        array = torch.empty(shape, dtype=getattr(torch, dtype.name), device=ordinal)
+        torch.cuda.current_stream(ordinal).synchronize()
+        return array
 
     def bind(self, program: Program) -> Call:
         torch, ordinal, shape = self._module, program.ordinal, program.shape
@@ -105,6 +115,13 @@ class CuPy(Library):
     def upload(self, array: Array, ordinal: int) -> Any:
         with self._module.cuda.Device(ordinal):
             return self._module.asarray(array)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
+        cupy = self._module
+        with cupy.cuda.Device(ordinal):
+            array = cupy.empty(shape, dtype)
+            cupy.cuda.get_current_stream().synchronize()
+        return array
 
     def bind(self, program: Program) -> Call:
         cupy, ordinal, dtype = self._module, program.ordinal, np.dtype(program.dtype)
