@@ -5,6 +5,7 @@ from math import prod
 
 from benchmarks.workloads import WORKLOADS, GibbsWorkload, Workload
 from densekit._engines.cuda.schedule import schedule
+from densekit._engines.cuda.spread import spread_schedule
 from densekit._engines.cuda.tuning import Target
 from densekit._plan import gibbs
 from densekit._plan.backprop import training_plan
@@ -43,10 +44,11 @@ def floors(w: Workload) -> tuple[float, float, float | None]:
     copies = 1 if isinstance(w, GibbsWorkload) else 3  # with Adam's two moments
     state = 4 * w.models * sum(map(prod, pairwise(w.widths))) * copies
     moved = 4 * w.models * plan.batch * w.widths[0] + 2 * max(0, state - _L2_BYTES)
+    resident = w.models > 1 or spread_schedule(plan, target)
     return (
         w.models * plan.batch * plan.flops_per_row / _OPERATIONS[target.precision],
         moved / _BYTES,
-        _PHASE * len(schedule(plan, target).step) if w.models == 1 else None,
+        None if resident else _PHASE * len(schedule(plan, target).step),
     )
 
 

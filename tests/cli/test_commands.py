@@ -49,9 +49,10 @@ def test_train_evaluate_predict_and_info_on_digits(run, device, tmp_path):
 
 
 @pytest.mark.gpu
-def test_the_main_job_reaches_its_accuracy(data_folder, run):
+def test_the_main_job_reaches_its_accuracy(data_folder, run, gpu):
+    path = "cuda-resident" if gpu.arch == 90 else "cuda-graph"
     result = json.loads(run("train mnist --hidden 800 --epochs 20 --json").out)
-    assert (result["engine"], result["accuracy"] >= 0.983) == ("cuda-graph", True)
+    assert (result["engine"], result["accuracy"] >= 0.983) == (path, True)
 
 
 def test_the_defaults_learn_from_unscaled_columns_and_targets(run):

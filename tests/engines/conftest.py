@@ -8,7 +8,7 @@ from densekit._engines.cpu import engine as cpu_engine
 from densekit._engines.cpu.engine import NativeEngine
 from densekit._engines.cuda import resident, schedule, spread, tuning
 from densekit._engines.cuda.engine import CudaEngine
-from tests.engines.problems import TOLERANCE
+from tests.engines.problems import TOLERANCE, force_path
 
 # The CUDA engine picks a route for each product by its size. These force each one on small shapes.
 ROUTES = {
@@ -64,8 +64,7 @@ def reschedule():
 @pytest.fixture(params=list(_candidates()))
 def candidate(request, monkeypatch, reschedule):
     kind, precision, *rest = request.param.split("-")
-    monkeypatch.setattr(tuning, "resident_pays", lambda *_: False)
-    monkeypatch.setattr(tuning, "spread_pays", lambda *_: False)
+    force_path(monkeypatch, "graph")
     for name, choice in ROUTES.get("".join(rest), {}).items():
         monkeypatch.setattr(tuning, name, choice)
     device = None

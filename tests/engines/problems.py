@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from densekit._engines.cuda import engine as cuda_engine
+from densekit._engines.cuda import tuning
 from densekit._engines.reference.engine import ReferenceEngine
 from densekit._math.optimizers import Moments
 from densekit._plan.backprop import prediction_plan, training_plan
@@ -12,6 +14,13 @@ from densekit._plan.network import Network, Stack, Stage
 
 TOLERANCE = {"float64": 1e-10, "float32": 1e-5, "tf32": 3e-3, "bf16": 3e-2}
 SMOOTH = ("identity", "logistic", "tanh", "gelu", "silu")
+
+
+def force_path(monkeypatch, path):
+    """Makes the CUDA engine take "graph", "resident" or "spread", if the plan can."""
+    monkeypatch.setattr(tuning, "resident_pays", lambda *_: path == "resident")
+    if path != "spread":
+        monkeypatch.setattr(cuda_engine, "spread_schedule", lambda *_: None)
 
 
 def error(got, want):

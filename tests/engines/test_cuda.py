@@ -16,7 +16,7 @@ from densekit._engines.places import Course
 from densekit._plan.gibbs import Recipe, marginal_plan, means_plan
 from densekit._plan.inputs import Order, Settings
 from tests.engines.machines import Machine
-from tests.engines.problems import TOLERANCE, Problem, error
+from tests.engines.problems import TOLERANCE, Problem, error, force_path
 from tests.engines.test_conformance import assert_gradients_match
 from tests.engines.test_gibbs import TRAINING
 
@@ -25,7 +25,7 @@ BAND = 1024
 
 @pytest.fixture(autouse=True)
 def _graph_path(monkeypatch):
-    monkeypatch.setattr(tuning, "resident_pays", lambda *_: False)
+    force_path(monkeypatch, "graph")
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.floors import planned
 from benchmarks.workloads import WORKLOADS
-from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident, sweeps, tall, wide
+from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident, spread, sweeps, tall, wide
 from densekit._engines.cuda.graph import LANE_KERNELS
 from densekit._engines.cuda.partner import SCALING_KERNELS
 from densekit._engines.cuda.schedule import schedule, update_schedule
@@ -66,16 +66,24 @@ def test_every_family_compiles(arch, precision):
         plan = training_plan(Network(widths, ("gelu",), "logistic"), 70, "adam", dropout_sites=[0])
         found = resident._schedule(plan, laned, resident.Source(0, is_sparse, False, False))
         schedules += found[:1] if found else []
+    plan = training_plan(
+        Network((70, 300, 3), ("gelu",), "poisson"), 40, "rmsprop", dropout_sites=[0, 1]
+    )
+    schedules += filter(None, [spread.spread_schedule(plan, target)])
     # A graph's two ends differ little, so only those with dropout or with more jobs are compiled.
     whole = [schedules[0], *(s for s in schedules if len(s.begin) > 1)]
     phases = [(s, phase) for s in schedules for phase in (s.phases if s in whole else s.step)]
     phases = [(s, phase) for s, phase in phases if isinstance(phase, jobs.Phase)]
     families = {config.code for _, phase in phases for config in phase.walk()} - {None}
-    modules = jobs, gibbs_jobs, mixing, resident, sweeps, tall, wide
+    modules = jobs, gibbs_jobs, mixing, resident, spread, sweeps, tall, wide
     kinds = [kind for module in modules for kind in vars(module).values()]
     known = {kind.code for kind in kinds if getattr(kind, "code", None)}
     known -= set() if target.has_own_products else {"Product", "Chain", "Tall"}
-    known -= set() if (arch, precision) == (90, "tf32") else {"Sweeps", "Wide", "Pack"}
+    known -= (
+        set()
+        if (arch, precision) == (90, "tf32")
+        else {"Sweeps", "Wide", "Pack", "SpreadLayer", "Stock"}
+    )
     assert families == known - (set() if arch >= 80 and "32" in precision else {"Resident"})
     sources = [ARRAY_KERNELS, LANE_KERNELS, *(phase.source(s.layout) for s, phase in phases)]
     with ThreadPoolExecutor(jit.compile_threads()) as pool:
@@ -97,11 +105,13 @@ def test_a_rank_s_kernels_compile(arch, precision):
 
 @pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if w.models == 1])
 def test_the_benchmark_s_kernels_spill_nothing(name):
-    scheduled = schedule(*planned(WORKLOADS[name]))
+    plan, target = planned(WORKLOADS[name])
+    scheduled = spread.spread_schedule(plan, target) or schedule(plan, target)
     for phase in scheduled.phases:
         _, report = jit.compile_source(phase.source(scheduled.layout), 90)
         local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
         assert local.groups() == ("0", "0"), [job.code for job in phase.jobs]
+        assert "serialized" not in report
 
 
 def test_the_sweep_s_resident_kernel_spills_nothing_and_overlaps_its_products():

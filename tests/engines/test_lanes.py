@@ -20,14 +20,14 @@ from densekit._training.loop import Ending, Loop, Observer
 from densekit._training.rounds import run_loops
 from densekit._training.schedules import Schedule
 from densekit._training.stopping import History, Patience, Validation
-from tests.engines.problems import Problem, error, tabular
+from tests.engines.problems import Problem, error, force_path, tabular
 
 NEVER = Patience("training loss", 0, np.inf)
 
 
 @pytest.fixture(params=["cuda-graph", "cuda-resident"])
 def path(request, monkeypatch):
-    monkeypatch.setattr(tuning, "resident_pays", lambda *_: request.param == "cuda-resident")
+    force_path(monkeypatch, request.param.removeprefix("cuda-"))
     return request.param
 
 
@@ -99,7 +99,7 @@ def test_models_wait_for_places_and_a_diverged_one_harms_none(
 def test_validation_stops_each_on_its_own_and_answers_come_from_the_best(
     any_gpu, monkeypatch, loss
 ):
-    monkeypatch.setattr(tuning, "resident_pays", lambda *_: False)
+    force_path(monkeypatch, "graph")
     monkeypatch.setattr(lanes, "_SCORES_BYTES", 100)
     monkeypatch.setattr(lanes, "_SCORING_BATCH", 16)
     problem = small(loss)
@@ -159,7 +159,7 @@ def test_the_device_holds_the_data_once_and_runs_no_more_models_than_fit(any_gpu
     problem.data = replace(problem.data, X=np.resize(problem.data.X, (1001, 6)))
     monkeypatch.setattr(any_gpu, "allocate", lambda n, why: sizes.append(n) or allocate(n, why))
     monkeypatch.setattr(any_gpu, "free_bytes", lambda: 2 * lanes._SCORES_BYTES + 800_000)
-    monkeypatch.setattr(tuning, "resident_pays", lambda *_: False)
+    force_path(monkeypatch, "graph")
     loops = [differing(problem, m, 1) for m in range(5)]
     for loop in loops:  # as folds have their own weights
         loop.data = replace(loop.data, weights=loop.data.weights.copy())

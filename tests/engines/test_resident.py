@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from densekit._engines.cuda import resident, tuning
+from densekit._engines.cuda import resident
 from densekit._engines.cuda.engine import CudaEngine
 from densekit._engines.cuda.layout import Arena
 from densekit._engines.cuda.tuning import Target
@@ -16,7 +16,7 @@ from densekit._math.optimizers import OPTIMIZERS, Moments
 from densekit._plan.backprop import training_plan
 from densekit._plan.inputs import Order, Settings
 from densekit._plan.network import Network
-from tests.engines.problems import TOLERANCE, Problem, ragged
+from tests.engines.problems import TOLERANCE, Problem, force_path, ragged
 from tests.engines.test_conformance import assert_gradients_match, assert_trains_alike
 from tests.engines.test_cuda import BAND, Guarded, assert_bands_are_poisoned
 
@@ -27,7 +27,7 @@ H100 = Target(90, 132, 227 << 10, "tf32")
 @pytest.fixture(autouse=True)
 def _always_resident(request, monkeypatch):
     if "any_gpu" in request.fixturenames or "gpu" in request.fixturenames:
-        monkeypatch.setattr(tuning, "resident_pays", lambda *_: True)
+        force_path(monkeypatch, "resident")
 
 
 class Resident:

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from densekit._engines.cuda import spread, tuning
+from densekit._engines.cuda import spread
 from densekit._engines.cuda.engine import CudaEngine
 from densekit._engines.cuda.layout import Arena
 from densekit._math.losses import LOSSES
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._plan.inputs import Order
-from tests.engines.problems import Problem
+from tests.engines.problems import Problem, force_path
 from tests.engines.test_conformance import assert_trains_alike
 from tests.engines.test_cuda import BAND, Guarded, assert_bands_are_poisoned
 from tests.engines.test_resident import H100, Resident, with_every_option
@@ -22,8 +22,7 @@ from tests.engines.test_resident import H100, Resident, with_every_option
 @pytest.fixture(autouse=True)
 def _always_spread(request, monkeypatch):
     if "any_gpu" in request.fixturenames or "gpu" in request.fixturenames:
-        monkeypatch.setattr(tuning, "resident_pays", lambda *_: False)
-        monkeypatch.setattr(tuning, "spread_pays", lambda *_: True)
+        force_path(monkeypatch, "spread")
 
 
 def wide_open(device):
@@ -134,5 +133,5 @@ def test_long_runs_side_by_side_repeat_bit_for_bit(gpu, reschedule, widths, batc
         ((784, 100, 100, 10), 200, False),
     ],
 )
-def test_it_is_chosen_where_it_fits_and_pays(widths, batch, chosen):
+def test_it_is_chosen_where_it_fits(widths, batch, chosen):
     assert bool(spread.spread_schedule(Problem(widths, batch, 1).plan("adam"), H100)) is chosen

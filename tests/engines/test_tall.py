@@ -11,7 +11,7 @@ from densekit._engines.cuda.schedule import schedule
 from densekit._math.losses import LOSSES
 from densekit._math.optimizers import OPTIMIZERS
 from tests.engines.conftest import Candidate
-from tests.engines.problems import TOLERANCE, Problem, error, ragged
+from tests.engines.problems import TOLERANCE, Problem, error, force_path, ragged
 from tests.engines.test_conformance import assert_gradients_match, assert_trains_alike
 from tests.engines.test_cuda import BAND, Guarded, assert_bands_are_poisoned
 from tests.engines.test_resident import H100, with_every_option
@@ -19,7 +19,7 @@ from tests.engines.test_resident import H100, with_every_option
 
 @pytest.fixture
 def forced(monkeypatch):
-    monkeypatch.setattr(tuning, "resident_pays", lambda *_: False)
+    force_path(monkeypatch, "graph")
     monkeypatch.setattr(tuning, "tall_pays", lambda _: True)
 
 

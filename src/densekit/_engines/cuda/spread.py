@@ -77,8 +77,6 @@ def spread_schedule(plan: op.Plan, target: Target) -> Schedule | None:
     arena, (hidden, top) = Arena(plan, target), plan.network.layers
     if hidden.fan_in > _MOST_INPUTS or top.fan_out > GRAIN or arena.rows > _MOST_ROWS:
         return None
-    if not tuning.spread_pays(hidden.fan_in, hidden.fan_out, plan.batch):
-        return None
     units = tuning.spread_units(hidden.fan_out, target)
     job = _job(arena, units)
     registers = (arena.rows + (1 + OPTIMIZERS[job.optimizer].slots) * units) // 2

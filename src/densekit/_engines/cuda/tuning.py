@@ -305,11 +305,6 @@ def resident_pays(
     return waves * resident_ns(shapes, blocks, batch, target) < alone + (models - 1) * each
 
 
-def spread_pays(inputs: int, width: int, batch: int) -> bool:
-    """Whether one hidden layer trains sooner spread over the GPU than on the graph path."""
-    return inputs * width >= 8192
-
-
 def spread_units(width: int, target: Target) -> int:
     """The hidden units of each of a spread network's clusters.
 
