@@ -175,7 +175,8 @@ def test_long_runs_repeat_bit_for_bit(gpu, widths):
         ((54, 128, 128, 7), 256, 128, True),
         ((784, 100, 10), 200, 32, True),
         ((784, 800, 10), 128, 32, False),
-        ((8, 32, 3), 32, 1, True),
+        ((20, 64, 64, 1), 32, 1, False),
+        ((30, 3), 32, 1, True),
     ],
 )
 def test_it_is_chosen_where_it_fits_and_pays(widths, batch, models, chosen):

@@ -87,7 +87,7 @@ def test_a_long_prediction_finds_one_bad_value_in_its_own_pass(library, gpu, mon
         model.predict_proba(up(rows))
 
 
-def test_weights_are_sent_again_only_after_they_change(monkeypatch):
+def test_weights_are_sent_again_only_after_they_change(library, monkeypatch):
     from densekit._engines.cuda.engine import CudaEngine
 
     model, sent, write = dk.MLPRegressor(max_iter=1, device="cuda").fit(X, Y), [], CudaEngine.write
@@ -96,6 +96,9 @@ def test_weights_are_sent_again_only_after_they_change(monkeypatch):
     assert (model.predict(X).tobytes(), len(sent)) == (first.tobytes(), 1)
     model.intercepts_[-1][0] += 1
     np.testing.assert_allclose(model.predict(X), first + 1, atol=1e-5)
+    model.intercepts_[-1][0] += 1
+    up, down = library
+    np.testing.assert_allclose(down(model.predict(up(X))), first + 2, atol=1e-5)
     before, kept = model.predict(X), [array.copy() for array in (*model.coefs_, *model.intercepts_)]
     model.partial_fit(X, Y)
     model.coefs_, model.intercepts_ = kept[:2], kept[2:]

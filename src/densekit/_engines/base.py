@@ -148,10 +148,12 @@ class Engine(ABC):
         data: Dataset,
         order: Order,
         settings: Settings | None = None,
+        amend: Callable[[], bool] = bool,
     ) -> bool:
         """Like `forward`, to an address on the GPU. Only for engines that are `on_gpu`.
 
-        Returns True if it happened to see that the rows are finite.
+        `amend` is called while the GPU works. If it says that it has written other parameters, the
+        pass is made again. Returns True if it saw in passing that the rows are finite.
         """
         raise TypeError(f"The {self.name} engine cannot write to a GPU.")
 

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -57,18 +57,28 @@ class EngineKeeper:
     @contextmanager
     def predicting(
         self, network: Architecture, parameters: Array, device: str, precision: str
-    ) -> Iterator[Engine]:
-        """An engine that holds those parameters. A GPU is sent them only if they have changed."""
+    ) -> Iterator[tuple[Engine, Callable[[], bool]]]:
+        """An engine, and a function that brings its parameters up to date.
+
+        A GPU keeps those of the last prediction, so the function writes only if they have changed
+        since, and says whether it did.
+        """
         keeps = device.startswith("cuda") and parameters.nbytes <= _HELD_BYTES
         with self._lock if keeps else nullcontext():
             held = self._held if keeps and self._key == (network, device, precision) else None
             with self.using(network, device, precision) as engine:
-                if held is None or held != parameters.data:
-                    held = bytearray(parameters.data) if keeps else None
+
+                def write() -> bool:
                     engine.write(State.fresh(parameters[None]))
-                if keeps:
+                    if keeps:
+                        self._held = bytearray(parameters.data)
+                    return True
+
+                if held is None:
+                    write()
+                else:
                     self._held = held
-                yield engine
+                yield engine, lambda: held is not None and held != parameters.data and write()
 
     def close(self) -> None:
         with self._lock:

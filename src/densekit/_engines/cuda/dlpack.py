@@ -55,19 +55,26 @@ class BorrowedArray(DeviceArray):
         self.ordinal = ordinal
         self._device = get_device(ordinal)
         self._library, self._direct = library_of(array), common_library([array])
-        with closing(self._device.stream()) as stream:
-            self._view = view = view_on(stream, array)
-            stream.synchronize()
+        if self._direct:
+            signature, pointer = self._direct.look(array)
+            self._kept, view = array, self._direct.describe(signature)[0]
+            self._direct.wait(ordinal)
+        else:
+            with closing(self._device.stream()) as stream:
+                self._kept = view = view_on(stream, array)
+                stream.synchronize()
+            pointer = int(self._kept.ptr)
         try:
-            self.dtype = np.dtype(np.uint8 if view.dtype == np.bool_ else view.dtype)
+            dtype = np.dtype(view.dtype)
         except (TypeError, NotImplementedError):
-            self.dtype = np.dtype(object)
+            dtype = np.dtype(object)
+        self.dtype = np.dtype(np.uint8) if dtype == np.bool_ else dtype
         if self.dtype not in SOURCE_TYPES:
             kinds = ", ".join(dtype.name for dtype in SOURCE_TYPES)
             raise TypeError(
                 f"{name} is a GPU array of {array.dtype}. Convert it to one of: {kinds}."
             )
-        self.pointer, self.shape = int(view.ptr), tuple(view.shape)
+        self.pointer, self.shape = pointer, tuple(view.shape)
         packed = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
         self.strides = tuple(view.strides or packed)
 
@@ -106,6 +113,7 @@ class BorrowedArray(DeviceArray):
     def allocate_like(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, Any]:
         if self._direct:  # whose allocator takes microseconds, where the driver takes hundreds
             result = self._direct.empty(shape, dtype, self.ordinal)
+            self._direct.wait(self.ordinal)
             return self._direct.look(result)[1], lambda: result
         memory = self._device.allocate(math.prod(shape) * dtype.itemsize, "The results")
         return memory.pointer, lambda: export(self._device, self._library, memory, shape, dtype)

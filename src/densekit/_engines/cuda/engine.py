@@ -67,6 +67,7 @@ class CudaEngine(Engine):
         self._uploaded_rows: Array | None = None
         self._carried = Carried({}, 0, stream)
         self._lanes: Lanes | None = None
+        self._room = 0
 
     def require_room(self, slots: int) -> None:
         if (needed := self.state.bytes_for(slots)) > (free := self.device.free_bytes()):
@@ -252,6 +253,7 @@ class CudaEngine(Engine):
         data: Dataset,
         order: Order,
         settings: Settings | None = None,
+        amend: Callable[[], bool] = bool,
     ) -> bool:
         as_it_is = data.shift is None and data.mask is None
         tall = tuning.predicts_by_groups(plan.batch, self.target)
@@ -269,15 +271,20 @@ class CudaEngine(Engine):
                 output=output,
                 texture=self.texture(plan),
             )
-            finite = program.predict(self.state.memory(0), task, ceil_div(order.count, plan.batch))
+            finite = program.predict(
+                self.state.memory(0), task, ceil_div(order.count, plan.batch), amend
+            )
         if tall and program.arena.size > _KEPT_BYTES:
             self._programs.pop((plan, source)).close()
+            self._room = 0
         return finite
 
     def prediction_batch(self, rows_on_device: int = 0) -> int:
-        return tuning.prediction_batch(
-            self.network.widths, rows_on_device, self.free_bytes, self.target
-        )
+        def room() -> int:  # asked once, as the driver takes a tenth of a millisecond
+            self._room = self._room or self.free_bytes()
+            return self._room
+
+        return tuning.prediction_batch(self.network.widths, rows_on_device, room, self.target)
 
     def _order_rows(self, order: Order) -> int:
         if order.rows is None:

@@ -2,6 +2,7 @@
 
 import struct
 from collections import Counter
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -62,16 +63,18 @@ class Program:
         for first in range(0, steps, most):
             self._graph(memory, min(most, steps - first)).launch()
 
-    def predict(self, memory: Memory, task: bytes, steps: int) -> bool:
-        """Like `run`, but waits. Returns whether its kernels saw that the rows are finite."""
-        if self.schedule.doubt is None:
+    def predict(self, memory: Memory, task: bytes, steps: int, amend: Callable[[], bool]) -> bool:
+        """Like `run`, but waits. `Engine.forward_into` describes `amend` and the result."""
+        doubt = self.schedule.doubt
+        if doubt is not None:
+            self._stream.fill(self.arena.pointer + doubt, 4)
+        self.run(memory, task, steps)
+        if amend():
             self.run(memory, task, steps)
+        if doubt is None:
             self._stream.synchronize()
             return False
-        doubt = self.arena.pointer + self.schedule.doubt
-        self._stream.fill(doubt, 4)
-        self.run(memory, task, steps)
-        return not self._stream.download(np.empty(1, np.int32), doubt)[0]
+        return not self._stream.download(np.empty(1, np.int32), self.arena.pointer + doubt)[0]
 
     def fits(self) -> bool:
         """Whether the device has room for all the clusters that wait for each other."""

@@ -146,8 +146,7 @@ class StepBuilder:
         *,
         alone: bool = False,
     ) -> jobs.Product:
-        k_major = operands.a_k_major, operands.b_k_major
-        cut = tuning.tiling(operands.shape, tile, k_major, self.target, alone=alone)
+        cut = tuning.tiling(operands.shape, tile, self.target, alone=alone)
         return jobs.Product(**vars(operands), **cut._asdict(), epilogue=epilogue)
 
     def library(

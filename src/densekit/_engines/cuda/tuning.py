@@ -26,7 +26,7 @@ CLUSTER_ROWS = 256
 _BYTES_PER_NS = 64  # from L2 into one SM
 _FMAS_PER_NS = 1100  # in one SM, in TF32
 _BLOCK_NS = 300
-_SLICE_BYTES = 32 << 10
+_SLICE_BYTES, _RING_STAGES = 32 << 10, 4
 _SHARING_NS = 1500  # what two kernels in turn lose by sharing SMs
 _CHAIN_BYTES = 400 << 10
 _WARP_SUMS = 32 * 48  # what a warp has the registers for
@@ -186,9 +186,7 @@ def head_lanes(rows: int, width: int, target: Target) -> int:
     return lanes if rows * lanes % THREADS == 0 and rows > 64 * target.sms else 32
 
 
-def tiling(
-    shape: Shape, tile: tuple[int, int], k_major: tuple[bool, bool], target: Target, *, alone: bool
-) -> Tiling:
+def tiling(shape: Shape, tile: tuple[int, int], target: Target, *, alone: bool) -> Tiling:
     """How a block's warps share a tile, and how k passes through shared memory."""
     m, n = tile
     size = target.operand_bytes
@@ -207,14 +205,13 @@ def tiling(
     warps_k = WARPS // (warps_m * warps_n)
     tile_k = min(_next_power(_SLICE_BYTES // (size * (m + n)) + 1) // 2, _next_power(shape.k))
     tile_k = max(min(tile_k, 16 * target.depth), warps_k * target.depth)
-    slice_bytes = sum(
-        extent * (tile_k * size + 16) if contiguous else tile_k * (extent + 8) * size
-        for extent, contiguous in zip(tile, k_major, strict=True)
-    )
-    blocks = _blocks(shape, tile)
+    blocks, bytes_per_k = _blocks(shape, tile), (m + n) * size
     budget = target.stage_budget(alone and blocks <= target.sms)
-    stages = min(ceil_div(shape.k, tile_k), max(2, budget // slice_bytes))
-    shared_bytes = max(stages * slice_bytes, warps_k * m * (n + 8) * 4)
+    if padded(shape.k, tile_k) * bytes_per_k > budget:  # a ring, which must keep enough on its way
+        while tile_k > warps_k * target.depth and _RING_STAGES * tile_k * bytes_per_k > budget:
+            tile_k //= 2
+    stages = min(ceil_div(shape.k, tile_k), max(2, budget // (tile_k * bytes_per_k)))
+    shared_bytes = max(stages * tile_k * bytes_per_k, warps_k * m * (n + 8) * 4)
     return Tiling(blocks, shared_bytes, m, n, tile_k, warps_m, warps_n, stages)
 
 
@@ -299,7 +296,7 @@ def resident_pays(
 ) -> bool:
     """Whether that many models train sooner resident than on the graph path."""
     weights = sum(k * n * (1 if i else blocks) for i, (k, n) in enumerate(shapes))
-    alone = 4000 + 1000 * len(shapes)
+    alone = (2300 + 400 * len(shapes)) if models == 1 else 4000 + 1000 * len(shapes)
     each = 150 * len(shapes) + weights * (batch + 100) / 6000
     waves = ceil_div(models, max(1, target.sms // blocks))
     return waves * resident_ns(shapes, blocks, batch, target) < alone + (models - 1) * each

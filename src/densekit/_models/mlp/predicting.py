@@ -110,7 +110,7 @@ class Predicting(Model):
         dtype = np.promote_types(weights.flat.dtype, X.dtype)
         flops = 2.0 * len(data) * network.size * len(runner._members)
         choice = choose_engine(runner, X, runner.precision, dtype, flops, predicting=True)
-        with runner._keeper.predicting(network, weights.flat, *choice) as engine:
+        with runner._keeper.predicting(network, weights.flat, *choice) as (engine, amend):
             batch = engine.prediction_batch(len(data) * isinstance(X, DeviceArray))
             plan = prediction_plan(network, batch, layer)
             width = plan.output.width
@@ -118,10 +118,11 @@ class Predicting(Model):
             if isinstance(X, DeviceArray) and in_place:
                 if engine.dtype == dtype:
                     pointer, export = X.allocate_like(shape, dtype)
-                    if not engine.forward_into(pointer, plan, data, Order(len(data))):
+                    if not engine.forward_into(pointer, plan, data, Order(len(data)), amend=amend):
                         inputs.require_finite(X)
                     return export()
                 inputs.require_finite(X)
+            amend()
             result = engine.forward(plan, data, Order(len(data)))
         result = result.astype(dtype, copy=False).reshape(shape)
         if layer is None and network.loss == "softmax" and engine.dtype != dtype:

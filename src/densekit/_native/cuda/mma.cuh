@@ -8,25 +8,42 @@ namespace dk {
 // wrote it has already rounded it to TF32.
 //
 // A stride of an odd number of 16-byte units keeps `ldmatrix` free of bank conflicts, and one of an
-// odd multiple of 8 floats does the same for the plain loads of an operand that is not k-major.
-template <class Precision, bool k_major, int stride, bool rounded> struct SharedOperand {
+// odd multiple of 8 floats does the same for the plain loads of an operand that is not k-major. A
+// `swizzled` one needs no such padding.
+template <class Precision, bool k_major, int stride, bool rounded, bool swizzled = false>
+struct SharedOperand {
   using T = typename Precision::Operand;
   const T *data;
+
+  // What a line's columns are XORed with. It spreads over all the banks 8 lines of 16 bytes, for
+  // `ldmatrix`, or else 4 lines of 32.
+  static DK_INLINE int mask(u32 line) {
+    constexpr int bytes = stride * sizeof(T), in_banks = bytes % 128 == 0  ? 1
+                                                         : bytes % 64 == 0 ? 2
+                                                                           : 4;
+    if constexpr (!swizzled)
+      return 0;
+    return k_major || sizeof(T) == 2 ? line % 8 / in_banks * (16 / sizeof(T))
+                                     : line % 4 / in_banks * 8;
+  }
+
+  // The element `across` in the line `top + down`, where `top` is a multiple of 8.
+  DK_INLINE const T *at(int top, int down, int across) const {
+    return data + (top + down) * stride + (across ^ mask(down));
+  }
 
   // A fragment of 16 rows (four registers, the left operand) or 8 (two, the right) from `row`.
   template <int n> DK_INLINE void fragment(u32 (&r)[n], int row, int k) const {
     constexpr int rows = 4 * n, half = Precision::depth / 2;
     const int l = lane();
     if constexpr (k_major) {
-      load_matrices(r, data + (row + l % rows) * stride + k + l / rows % 2 * half);
+      load_matrices(r, at(row, l % rows, k + l / rows % 2 * half));
     } else if constexpr (sizeof(T) == 2) {
-      const int down = l % 8 + l / rows % 2 * 8, across = l % rows / 8 * 8;
-      load_matrices_transposed(r, data + (k + down) * stride + row + across);
+      load_matrices_transposed(r, at(k, l % 8 + l / rows % 2 * 8, row + l % rows / 8 * 8));
     } else {
-      const T *p = data + (k + l % 4) * stride + row + l / 4;
 #pragma unroll
       for (int i = 0; i < n; i++)
-        r[i] = __float_as_uint(p[i / (n / 2) * half * stride + i % (n / 2) * 8]);
+        r[i] = __float_as_uint(*at(k, l % 4 + i / (n / 2) * half, row + l / 4 + i % (n / 2) * 8));
     }
     if constexpr (Precision::rounds && !rounded) {
 #pragma unroll

@@ -17,18 +17,19 @@ template <class Plan, class C> struct Product {
   static constexpr int warp_m = C::tile_m / C::warps_m, warp_n = C::tile_n / C::warps_n;
   static constexpr int slices = ceil_div(C::k, C::tile_k);
   static constexpr int k_stride = warps_k * Precision::depth;
-  static constexpr int GROUP = 2;
   static constexpr bool whole = C::stages == slices && !Precision::splits;
   static constexpr int sums_stride = C::tile_n + 8;
   static constexpr int quads = C::tile_m * C::tile_n / 4, own_quads = ceil_div(quads, threads);
 
   // One operand's slices in shared memory: `extent` rows of the tile, of `limit` in the matrix.
   template <class View, bool k_major, int extent, int limit> struct Slices {
-    static constexpr int stride = k_major ? C::tile_k + 16 / sizeof(T) : extent + 8;
+    static constexpr int stride = k_major ? C::tile_k : extent;
     static constexpr int size = (k_major ? extent : C::tile_k) * stride;
     static constexpr int lines = k_major ? extent : C::tile_k, per_copy = 16 / sizeof(T);
     static constexpr int per_line = (k_major ? C::tile_k : extent) / per_copy,
-                         at_once = threads / per_line;
+                         at_once = threads / per_line / 8 * 8;
+    // Copies into lines padded by 16 bytes ran at 38 bytes/ns an SM, and these run at up to 100.
+    using Shared = SharedOperand<Precision, k_major, stride, View::rounded, true>;
     T *const shared;
     const int line = threadIdx.x / per_line, place = threadIdx.x % per_line * per_copy;
     // The source of this thread's first copy, and the matrix's rows from that one's.
@@ -39,19 +40,19 @@ template <class Plan, class C> struct Product {
         : shared(shared),
           from(global + (line + first * k_major) * i64(View::ld) + place + first * !k_major),
           rows(limit - first - (k_major ? line : place)) {
-      if (threads % per_line && line >= at_once)
+      if (at_once * per_line < threads && line >= at_once)
         rows = 0;
       pin(from);
     }
 
     DK_INLINE void request(int slice) const {
-      T *to = shared + slice % C::stages * size + line * stride + place;
+      T *to = shared + slice % C::stages * size + line * stride + (place ^ Shared::mask(line));
       const int k = slice * C::tile_k;
 #pragma unroll
       for (int down = 0; down < lines; down += at_once) {
         const bool in_tile = down + at_once <= lines || line < lines - down;
         const bool in_rows =
-            limit % extent + threads % per_line == 0 || (k_major ? down : 0) < rows;
+            (limit % extent == 0 && at_once * per_line == threads) || (k_major ? down : 0) < rows;
         const int last = k + (k_major ? C::tile_k : down + at_once);
         const bool in_k =
             C::k % C::tile_k == 0 || last <= C::k || (k_major ? k + place : k + down + line) < C::k;
@@ -60,10 +61,7 @@ template <class Plan, class C> struct Product {
                         from + (k_major ? k + down * i64(View::ld) : (k + down) * i64(View::ld)));
       }
     }
-    DK_INLINE auto operator[](int slice) const {
-      return SharedOperand<Precision, k_major, stride, View::rounded>{shared +
-                                                                      slice % C::stages * size};
-    }
+    DK_INLINE Shared operator[](int slice) const { return {shared + slice % C::stages * size}; }
   };
   using A = Slices<typename C::A, C::a_k_major, C::tile_m, C::m>;
   using B = Slices<typename C::B, C::b_k_major, C::tile_n, C::n>;
@@ -84,17 +82,17 @@ template <class Plan, class C> struct Product {
     }
   }
 
-  // All of k is on its way. Between two barriers, one product's operands load during another.
-  template <int done = 0, class F> static DK_INLINE void take_whole(int first, F add) {
-    constexpr int stop = done + GROUP < slices ? done + GROUP : slices;
-    await_copies<slices - stop>();
+  // All of k is on its way.
+  template <int slice = 0, class F> static DK_INLINE void take_whole(int first, F add) {
+    constexpr int left = C::k - slice * C::tile_k;
+    await_copies<slices - 1 - slice>();
     __syncthreads();
 #pragma unroll
-    for (int k = done * C::tile_k; k < stop * C::tile_k && k < C::k; k += k_stride)
-      if (k + k_stride <= C::k || k + first < C::k)
-        add(k / C::tile_k, k % C::tile_k + first);
-    if constexpr (stop < slices)
-      take_whole<stop>(first, add);
+    for (int k = 0; k < C::tile_k && k < left; k += k_stride)
+      if (k + k_stride <= left || first + k < left)
+        add(slice, first + k);
+    if constexpr (slice + 1 < slices)
+      take_whole<slice + 1>(first, add);
   }
 
   template <class F> static DK_INLINE void take_in_turns(const A &a, const B &b, int first, F add) {

@@ -37,7 +37,11 @@ class Library(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
-        """A new array that any stream may write. Its memory's last user has finished."""
+        """A new array. Its memory may be in use until `wait` returns."""
+
+    @abstractmethod
+    def wait(self, ordinal: int) -> None:
+        """Waits for the library's current stream."""
 
     @abstractmethod
     def bind(self, program: Program) -> Call: ...
@@ -58,10 +62,10 @@ class Torch(Library):
         return self._module.from_numpy(array.copy()).to(f"cuda:{ordinal}")
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
-        torch = self._module
-        array = torch.empty(shape, dtype=getattr(torch, dtype.name), device=ordinal)
-        torch.cuda.current_stream(ordinal).synchronize()
-        return array
+        return self._module.empty(shape, dtype=getattr(self._module, dtype.name), device=ordinal)
+
+    def wait(self, ordinal: int) -> None:
+        self._module.cuda.current_stream(ordinal).synchronize()
 
     def bind(self, program: Program) -> Call:
         torch, ordinal, shape = self._module, program.ordinal, program.shape
@@ -117,11 +121,12 @@ class CuPy(Library):
             return self._module.asarray(array)
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
-        cupy = self._module
-        with cupy.cuda.Device(ordinal):
-            array = cupy.empty(shape, dtype)
-            cupy.cuda.get_current_stream().synchronize()
-        return array
+        with self._module.cuda.Device(ordinal):
+            return self._module.empty(shape, dtype)
+
+    def wait(self, ordinal: int) -> None:
+        with self._module.cuda.Device(ordinal):
+            self._module.cuda.get_current_stream().synchronize()
 
     def bind(self, program: Program) -> Call:
         cupy, ordinal, dtype = self._module, program.ordinal, np.dtype(program.dtype)
