@@ -18,9 +18,8 @@ struct SharedOperand {
   // What a line's columns are XORed with. It spreads over all the banks 8 lines of 16 bytes, for
   // `ldmatrix`, or else 4 lines of 32.
   static DK_INLINE int mask(u32 line) {
-    constexpr int bytes = stride * sizeof(T), in_banks = bytes % 128 == 0  ? 1
-                                                         : bytes % 64 == 0 ? 2
-                                                                           : 4;
+    constexpr int bytes = stride * sizeof(T);
+    constexpr int in_banks = bytes % 128 == 0 ? 1 : bytes % 64 == 0 ? 2 : 4;
     if constexpr (!swizzled)
       return 0;
     return k_major || sizeof(T) == 2 ? line % 8 / in_banks * (16 / sizeof(T))

@@ -20,6 +20,10 @@ template <class Plan, class C> struct Product {
   static constexpr bool whole = C::stages == slices && !Precision::splits;
   static constexpr int sums_stride = C::tile_n + 8;
   static constexpr int quads = C::tile_m * C::tile_n / 4, own_quads = ceil_div(quads, threads);
+  // The quads whose epilogue has the registers to fetch before the product.
+  static constexpr int ahead = own_quads > 3 && sizeof(typename Epilogue::Fetched) >= 48
+                                   ? 2
+                                   : own_quads;
 
   // One operand's slices in shared memory: `extent` rows of the tile, of `limit` in the matrix.
   template <class View, bool k_major, int extent, int limit> struct Slices {
@@ -71,9 +75,10 @@ template <class Plan, class C> struct Product {
   static_assert(C::stages <= slices && (C::stages > 1 || slices == 1), "wrong number of stages");
 
   // Calls f(i, row, column) for this thread's quads of the tile that lie inside the matrix.
-  template <class F> static DK_INLINE void each_quad(int m0, int n0, F f) {
+  template <int first = 0, int stop = own_quads, class F>
+  static DK_INLINE void each_quad(int m0, int n0, F f) {
 #pragma unroll
-    for (int i = 0; i < own_quads; i++) {
+    for (int i = first; i < stop; i++) {
       const u32 quad = i * threads + threadIdx.x;
       const int row = quad / (C::tile_n / 4), column = quad % (C::tile_n / 4) * 4;
       if ((quads % threads == 0 || quad < quads) && (C::m % C::tile_m == 0 || m0 + row < C::m) &&
@@ -113,7 +118,7 @@ template <class Plan, class C> struct Product {
         commit_copies();
       }
       if (C::k % C::tile_k == 0 || slice + 1 < slices) {
-#pragma unroll(own_quads < 4 ? 4 : 1)
+#pragma unroll(own_quads < 4 ? 4 : 2)
         for (int k = 0; k < C::tile_k; k += k_stride)
           add(slice, first + k);
       } else {
@@ -140,7 +145,7 @@ template <class Plan, class C> struct Product {
       if constexpr (C::B::early)
         b.request(slice);
     }
-    each_quad(m0, n0, [&](int i, int row, int column) {
+    each_quad<0, ahead>(m0, n0, [&](int i, int row, int column) {
       if constexpr (C::Epilogue::early)
         fetched[i] = epilogue.prefetch(m0 + row, n0 + column);
       else
@@ -158,7 +163,7 @@ template <class Plan, class C> struct Product {
       commit_copies();
     }
     if constexpr (!C::Epilogue::early)
-      each_quad(m0, n0, [&](int i, int row, int column) {
+      each_quad<0, ahead>(m0, n0, [&](int i, int row, int column) {
         end_fetch(epilogue, fetched[i], m0 + row, n0 + column);
       });
 
@@ -168,6 +173,10 @@ template <class Plan, class C> struct Product {
       take_whole(part * Precision::depth, add);
     else
       take_in_turns(a, b, part * Precision::depth, add);
+
+    each_quad<ahead>(m0, n0, [&](int i, int row, int column) {
+      fetched[i] = epilogue.prefetch(m0 + row, n0 + column);
+    });
 
     // The sums pass through shared memory, to add the warps' parts and to regroup them in quads.
     struct alignas(8) Pair {
