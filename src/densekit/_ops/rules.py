@@ -32,7 +32,7 @@ def check_precision(precision: str) -> None:
 
 def activation_name(activation: str | None) -> str:
     """A key of `ACTIVATIONS`, or "softmax"."""
-    known = [*ACTIVATIONS, "linear", "sigmoid", "softmax"]
+    known = [*ACTIVATIONS, *ALIASES, "softmax"]
     if activation is not None and activation not in known:
         raise ValueError(f"activation must be None or one of {_listed(known)}, not {activation!r}.")
     return "identity" if activation is None else ALIASES.get(activation, str(activation))

@@ -41,8 +41,9 @@ class Gradients:
             )
             self.scratch = self.arena.reserve(max(sizes) * real)
         most = self._piece_rows(layer.fan_in, layer.fan_out)
+        exact = self.target.precision != "bf16"  # there it is rounded once, as its operands were
         for first in range(0, layer.fan_in, most):
-            sums = jobs.View(name="gradient", offset=self.scratch, ld=layer.fan_out, exact=True)
+            sums = jobs.View(name="gradient", offset=self.scratch, ld=layer.fan_out, exact=exact)
             epilogue = self._use_gradient(
                 p.layer, layer.offset + first * layer.fan_out, is_weight=True
             )
