@@ -50,8 +50,8 @@ def linear(
     bias : array of shape (outputs,), optional
         Or of any shape that broadcasts to the result's.
     activation : str, optional
-        "relu", "leaky_relu", "gelu", "silu", "tanh", "sigmoid" or "logistic", "linear" or
-        "identity", or "softmax", which is over the last axis.
+        "relu", "leaky_relu", "gelu", "silu" or "swish", "tanh", "sigmoid" or "logistic",
+        "linear" or "identity", or "softmax", which is over the last axis.
     device, precision : str, default="auto"
         As in `matmul`.
 

@@ -100,6 +100,15 @@ def test_the_same_bits_however_the_epoch_is_cut_and_no_hidden_overflow(any_gpu):
     assert np.isnan([losses[0, 0].sum(), state.parameters[0, 0]]).all()
 
 
+def test_memory_for_batches_grows_only_with_the_steps_asked_for(any_gpu):
+    problem, before = Problem((13, 21, 5), 9, 50), any_gpu.allocated_bytes
+    with Resident(wide_open(any_gpu)).open(problem) as engine:
+        grown, _ = problem.train(engine, cuts=(1, 3))
+        assert engine.name == "cuda-resident"
+        assert any_gpu.allocated_bytes - before < 1 << 20
+        assert problem.train(engine)[0].parameters.tobytes() == grown.parameters.tobytes()
+
+
 def test_a_device_with_no_room_for_every_cluster_runs_the_graph_path(any_gpu):
     candidate = Resident(wide_open(any_gpu))
     candidate.device.capacity = lambda *_: 1

@@ -104,6 +104,20 @@ def test_a_batch_grows_with_the_rows_while_memory_allows(widths, rows, batch):
     assert tuning.prediction_batch(widths, rows, lambda: 1 << 30, H100) <= 2048
 
 
+def test_the_batch_follows_the_memory_that_is_free_now(any_gpu):
+    device = Guarded(any_gpu)
+    with CudaEngine(Problem((784, 800, 10), 1, 1).network, "tf32", device) as engine:
+        batches = []
+        for free in (1 << 20, 70 << 30, 1 << 20):
+            device.free_bytes = lambda free=free: free
+            batches.append(engine.prediction_batch(10**6))
+    assert batches == [
+        2048,
+        2 * device.sms * tuning.CLUSTER_ROWS if device.arch == 90 else 2048,
+        2048,
+    ]
+
+
 def test_large_activations_are_not_kept(any_gpu, monkeypatch):
     monkeypatch.setattr(cuda_engine, "_KEPT_BYTES", 1000)
     problem, device = Problem((8, 30, 2), 256, 9), Guarded(any_gpu)

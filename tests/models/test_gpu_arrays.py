@@ -85,6 +85,7 @@ def test_a_long_prediction_finds_one_bad_value_in_its_own_pass(library, gpu, mon
     rows[-1, -1] = bad
     with pytest.raises(ValueError, match="NaN or infinity"):
         model.predict_proba(up(rows))
+    assert model._keeper._engine is not None
 
 
 def test_weights_are_sent_again_only_after_they_change(library, monkeypatch):

@@ -16,6 +16,7 @@ FORMULAS = {
     "logistic": expit,
     "gelu": lambda z: z * ndtr(z),
     "silu": lambda z: z * expit(z),
+    "swish": lambda z: z * expit(z),
     "softmax": lambda z: softmax(z, axis=-1) if z.size else z,
 }
 SHAPES = [

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, final
 
 import numpy as np
@@ -55,8 +55,10 @@ class BorrowedArray(DeviceArray):
         self.ordinal = ordinal
         self._device = get_device(ordinal)
         self._library, self._direct = library_of(array), common_library([array])
-        if self._direct:
-            signature, pointer = self._direct.look(array)
+        signature, pointer = None, 0
+        with suppress(RuntimeError):  # DLPack says what is wrong with one that has no plain memory
+            signature, pointer = self._direct.look(array) if self._direct else (None, 0)
+        if self._direct and pointer:
             self._kept, view = array, self._direct.describe(signature)[0]
             self._direct.wait(ordinal)
         else:

@@ -1,8 +1,10 @@
 """The CUDA engine: state and data on the device, and programs to run on them."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, final
 
 import numpy as np
@@ -67,7 +69,6 @@ class CudaEngine(Engine):
         self._uploaded_rows: Array | None = None
         self._carried = Carried({}, 0, stream)
         self._lanes: Lanes | None = None
-        self._room = 0
 
     def require_room(self, slots: int) -> None:
         if (needed := self.state.bytes_for(slots)) > (free := self.device.free_bytes()):
@@ -276,15 +277,14 @@ class CudaEngine(Engine):
             )
         if tall and program.arena.size > _KEPT_BYTES:
             self._programs.pop((plan, source)).close()
-            self._room = 0
         return finite
 
     def prediction_batch(self, rows_on_device: int = 0) -> int:
-        def room() -> int:  # asked once, as the driver takes a tenth of a millisecond
-            self._room = self._room or self.free_bytes()
-            return self._room
-
-        return tuning.prediction_batch(self.network.widths, rows_on_device, room, self.target)
+        choose = partial(tuning.prediction_batch, self.network.widths, rows_on_device)
+        best = choose(lambda: sys.maxsize, self.target)
+        # The driver takes a tenth of a millisecond to say how much is free.
+        has_room = any(plan.batch == best for plan, _ in self._programs)
+        return best if has_room else choose(self.free_bytes, self.target)
 
     def _order_rows(self, order: Order) -> int:
         if order.rows is None:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _FRAME = struct.Struct("=4Q3i4x")
 _MOST_GRAPHS = 16
+_ARENA = "One batch's activations"
 WORKSPACE_BYTES = 32 << 20
 LANE_KERNELS = '#include "cuda/lanes.cuh"\n'
 
@@ -39,7 +40,7 @@ class Program:
         self._graphs: dict[tuple[Memory, int], Graph] = {}
         self._warm = False
         device = stream.device
-        self.arena = device.allocate(lanes * schedule.arena.size, "One batch's activations")
+        self.arena = device.allocate(self._arena_bytes(1), _ARENA)
         phases = schedule.phases
         wanted = [(p.source(schedule.layout), jobs.KERNEL_NAME, p.shared_bytes) for p in phases]
         self._kernels = dict(zip(map(id, phases), device.kernels(wanted), strict=True))
@@ -48,8 +49,16 @@ class Program:
             for product in schedule.library_products
         }
 
+    def _arena_bytes(self, steps: int) -> int:
+        unused = max(0, self.schedule.steps_per_graph - steps) * self.schedule.stock_bytes
+        return self._lanes * self.schedule.arena.size - unused
+
     def run(self, memory: Memory, task: bytes, steps: int) -> None:
         """Starts `steps` steps of a packed `Task`, and returns without waiting for them."""
+        if (size := self._arena_bytes(steps)) > self.arena.size:
+            self._stream.synchronize()
+            self._close_graphs()
+            self.arena = self._stream.device.allocate(size, _ARENA)
         if not self._warm:
             # cuBLAS loads its kernels on first use, which must not be during a capture. These
             # products write only to the arena.
@@ -102,9 +111,12 @@ class Program:
             self._stream.launch(deal, self._lanes, 0, struct.pack("=2Q3q", *where, done, most))
             self._graph(first, min(most, steps - done)).launch()
 
+    def _close_graphs(self) -> None:
+        while self._graphs:
+            self._graphs.popitem()[1].close()
+
     def close(self) -> None:
-        for graph in self._graphs.values():
-            graph.close()
+        self._close_graphs()
         for matmul in self._matmuls.values():
             matmul.close()
         self.arena.close()

@@ -25,7 +25,7 @@ class Stock(jobs.Job):
     code = "Stock"
     reading: jobs.Gather
     k: int
-    batches: int
+    batches: int = 0
     batch_floats: int
     #: It also clears this.
     board: int
@@ -84,28 +84,26 @@ def spread_schedule(plan: op.Plan, target: Target) -> Schedule | None:
         return None
     step = StepBuilder(arena, resident=True)
     step.launches.append(jobs.Phase(jobs=[job], cluster=RANKS, together=True))
-    _stock(step, job)
-    return step.finish(penalty_parts=WARPS * job.blocks)
+    stock = _stock(step, job)
+    step.most_steps = _STOCK_BYTES // (size := 4 * stock.batch_floats)
+    made = step.finish(penalty_parts=WARPS * job.blocks)
+    job.batches = stock.batches = arena.reserve(size * made.steps_per_graph)
+    return replace(made, stock_bytes=size)
 
 
-def _stock(step: StepBuilder, job: Spread) -> None:
-    arena = step.arena
-    floats, quads = RANKS * arena.rows * (job.k + 4), 2 * 4 * job.own * job.blocks
-    step.most_steps = _STOCK_BYTES // (4 * floats)
-    job.batches = arena.reserve(4 * floats * step.most_steps)
-    job.board = arena.reserve(16 * quads)
-    reading = step.gather(ahead=0, columns=RANKS * job.k)
-    step.for_each_step.append(
-        Stock(
-            blocks=reading.blocks,
-            reading=reading,
-            k=job.k,
-            batches=job.batches,
-            batch_floats=floats,
-            board=job.board,
-            board_quads=quads,
-        )
+def _stock(step: StepBuilder, job: Spread) -> Stock:
+    quads, reading = 2 * 4 * job.own * job.blocks, step.gather(ahead=0, columns=RANKS * job.k)
+    job.board = step.arena.reserve(16 * quads)
+    stock = Stock(
+        blocks=reading.blocks,
+        reading=reading,
+        k=job.k,
+        batch_floats=RANKS * step.arena.rows * (job.k + 4),
+        board=job.board,
+        board_quads=quads,
     )
+    step.for_each_step.append(stock)
+    return stock
 
 
 def _job(arena: Arena, units: int) -> Spread:

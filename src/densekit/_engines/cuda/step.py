@@ -33,6 +33,8 @@ class Schedule:
     resident: bool = False
     #: If its kernels look whether the rows are finite: the int that they set unless all are.
     doubt: int | None = None
+    #: The arena ends with this much for each step, so short graphs need only a part of it.
+    stock_bytes: int = 0
 
     @property
     def phases(self) -> list[jobs.Phase]:

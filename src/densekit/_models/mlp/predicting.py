@@ -113,17 +113,19 @@ class Predicting(Model):
         with runner._keeper.predicting(network, weights.flat, *choice) as (engine, amend):
             batch = engine.prediction_batch(len(data) * isinstance(X, DeviceArray))
             plan = prediction_plan(network, batch, layer)
-            width = plan.output.width
+            width, order = plan.output.width, Order(len(data))
             shape = (len(data),) if flat and width == 1 else (len(data), width)
-            if isinstance(X, DeviceArray) and in_place:
-                if engine.dtype == dtype:
-                    pointer, export = X.allocate_like(shape, dtype)
-                    if not engine.forward_into(pointer, plan, data, Order(len(data)), amend=amend):
-                        inputs.require_finite(X)
-                    return export()
-                inputs.require_finite(X)
-            amend()
-            result = engine.forward(plan, data, Order(len(data)))
+            unchecked, export = isinstance(X, DeviceArray) and in_place, None
+            if unchecked and engine.dtype == dtype:
+                pointer, export = X.allocate_like(shape, dtype)
+                unchecked = not engine.forward_into(pointer, plan, data, order, amend=amend)
+            else:
+                amend()
+                result = engine.forward(plan, data, order)
+        if unchecked:
+            inputs.require_finite(X)
+        if export:
+            return export()
         result = result.astype(dtype, copy=False).reshape(shape)
         if layer is None and network.loss == "softmax" and engine.dtype != dtype:
             result /= result.sum(axis=1, keepdims=True)  # to 1 within the wider type's rounding

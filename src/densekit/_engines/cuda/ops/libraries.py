@@ -62,7 +62,11 @@ class Torch(Library):
         return self._module.from_numpy(array.copy()).to(f"cuda:{ordinal}")
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
-        return self._module.empty(shape, dtype=getattr(self._module, dtype.name), device=ordinal)
+        torch = self._module
+        try:
+            return torch.empty(shape, dtype=getattr(torch, dtype.name), device=ordinal)
+        except torch.cuda.OutOfMemoryError as error:
+            raise MemoryError(f"There is no room for the results: {error}") from error
 
     def wait(self, ordinal: int) -> None:
         self._module.cuda.current_stream(ordinal).synchronize()
