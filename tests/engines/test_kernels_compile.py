@@ -106,7 +106,10 @@ def test_a_rank_s_kernels_compile(arch, precision):
 @pytest.mark.parametrize("name", [name for name, w in WORKLOADS.items() if w.models == 1])
 def test_the_benchmark_s_kernels_spill_nothing(name):
     plan, target = planned(WORKLOADS[name])
-    scheduled = spread.spread_schedule(plan, target) or schedule(plan, target)
+    plain = WORKLOADS[name].widths[0] % 4 == 0
+    scheduled = spread.spread_schedule(plan, target, plain) or schedule(
+        plan, target, plain_data=plain
+    )
     for phase in scheduled.phases:
         _, report = jit.compile_source(phase.source(scheduled.layout), 90)
         local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)

@@ -41,7 +41,7 @@ def two_layers(widths, batch, *others):
 
 @pytest.mark.parametrize(
     ("widths", "batch", "activation"),
-    [((1, 1, 1), 1, "tanh"), ((70, 67, 16), 33, "logistic"), ((9, 17, 7), 130, "gelu")],
+    [((1, 1, 1), 1, "tanh"), ((70, 67, 16), 33, "logistic"), ((12, 17, 7), 130, "gelu")],
 )
 def test_one_step_s_gradient_on_ragged_shapes(any_gpu, widths, batch, activation):
     problem = Problem(widths, batch, batch + 3, activation, "squared")

@@ -304,14 +304,16 @@ class CudaEngine(Engine):
         return self._programs[plan, source]
 
     def _build(self, plan: Plan, source: Source | None) -> Program:
+        plain = source is not None and source.is_plain
         kept = source and (
-            spread_schedule(plan, self.target) or resident_schedule(plan, self.target, source, 1)
+            spread_schedule(plan, self.target, plain)
+            or resident_schedule(plan, self.target, source, 1)
         )
         if kept:
             if (program := Program(kept, self.stream)).fits():
                 return program
             program.close()
-        scheduled = schedule(plan, self.target, plain_data=bool(source and source.is_plain))
+        scheduled = schedule(plan, self.target, plain_data=plain)
         workspace = self._workspace.reserve(WORKSPACE_BYTES) if scheduled.library_products else 0
         return Program(scheduled, self.stream, workspace)
 

@@ -20,7 +20,7 @@ class Gradients:
         self.waiting: list[op.Gradient] = []
         #: For each delta that has been summed in slabs: their number, and where the sums are.
         self.slabs: dict[op.Buffer, tuple[int, jobs.View]] = {}
-        #: The number of blocks that update weights, each of which reports their penalty.
+        #: The number of blocks or warps that update weights, each of which reports their penalty.
         self.penalty_parts = 0
         self.scratch: int | None = None
 
@@ -88,8 +88,11 @@ class Gradients:
         """Gives each of a job's blocks a part of the penalty, if it has one to report."""
         for update in job.walk():
             if isinstance(update, jobs.Update) and update.reports:
-                update.first_part = self.penalty_parts
-                self.penalty_parts += job.blocks
+                update.first_part, update.by_warps = (
+                    self.penalty_parts,
+                    isinstance(job, jobs.Product),
+                )
+                self.penalty_parts += job.blocks * (tuning.WARPS if update.by_warps else 1)
         return job
 
     def sum_slabs(self, delta: op.Buffer, gate: jobs.Gate | None = None) -> None:

@@ -138,6 +138,8 @@ class Update(Accumulate):
     l2: float
     #: Where this job's blocks start in the step's parts of the penalty.
     first_part: int
+    #: Whether each warp has a part, which spares the block a barrier at its end.
+    by_warps: bool = False
 
     @property
     def reports(self) -> bool:
@@ -195,6 +197,9 @@ class Gather(Job):
     code = "Gather"
     out: View
     width: int
+    #: Whether the data is known to be dense, aligned float32. Code for every form is nine times as
+    #: long, and slows the job that shares its kernel.
+    plain: bool
     #: It writes zeros from `width` up to this.
     columns: int
     site: int

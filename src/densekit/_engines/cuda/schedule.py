@@ -26,7 +26,7 @@ from densekit._plan.boltzmann import Boltzmann
 
 @lru_cache(maxsize=32)
 def schedule(plan: op.Plan, target: Target, *, plain_data: bool = False) -> Schedule:
-    """`plain_data` is dense, aligned float32 that needs no scaling, so a product can read it."""
+    """`plain_data` is dense, aligned float32. A prediction's must also need no scaling."""
     if isinstance(plan.network, Boltzmann):
         return GibbsScheduler(plan, plan.network, target).finish()
     return _Scheduler(plan, target, plain_data).finish()
@@ -55,10 +55,10 @@ def _limit_norms(step: StepBuilder) -> None:
 
 class _Scheduler:
     def __init__(self, plan: op.Plan, target: Target, plain_data: bool) -> None:
-        self.plan, self.plain_data = plan, plain_data
+        self.plan = plan
         self.target = target
         self.arena = Arena(plan, target)
-        self.step = StepBuilder(self.arena)
+        self.step = StepBuilder(self.arena, plain_data=plain_data)
         self.gradients = Gradients(self.step, self.arena)
         if job := build_tall(self.arena):
             self._tall(job)
@@ -113,7 +113,7 @@ class _Scheduler:
         if not tall or p.out.width <= tuning.GRAIN:
             return False
         last = cast(op.Forward, waiting.pop(1)) if waiting[1:] and folds(p, waiting[1]) else None
-        reads_data = self.plain_data and gather == op.Gather(p.x)
+        reads_data = self.step.plain_data and gather == op.Gather(p.x)
         pack, job = build_wide(p, last, self.arena, reads_data=reads_data)
         if reads_data:
             self.step.gathers, self.step.doubt = False, job.doubt

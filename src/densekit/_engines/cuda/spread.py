@@ -70,7 +70,7 @@ class Spread(jobs.Job):
 
 
 @lru_cache(maxsize=32)
-def spread_schedule(plan: op.Plan, target: Target) -> Schedule | None:
+def spread_schedule(plan: op.Plan, target: Target, plain_data: bool = False) -> Schedule | None:
     """None unless the plan trains one hidden layer and a few outputs, and fits."""
     if not (target.multiplies_by_groups and is_plain(plan) and len(plan.network.layers) == 2):
         return None
@@ -82,7 +82,7 @@ def spread_schedule(plan: op.Plan, target: Target) -> Schedule | None:
     registers = (arena.rows + (1 + OPTIMIZERS[job.optimizer].slots) * units) // 2
     if registers > _REGISTERS or job.shared_bytes > target.shared_bytes:
         return None
-    step = StepBuilder(arena, resident=True)
+    step = StepBuilder(arena, resident=True, plain_data=plain_data)
     step.launches.append(jobs.Phase(jobs=[job], cluster=RANKS, together=True))
     stock = _stock(step, job)
     step.most_steps = _STOCK_BYTES // (size := 4 * stock.batch_floats)

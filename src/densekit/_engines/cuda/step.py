@@ -60,8 +60,9 @@ def _company(job: jobs.Job) -> int:
 
 
 class StepBuilder:
-    def __init__(self, arena: Arena, *, resident: bool = False) -> None:
+    def __init__(self, arena: Arena, *, resident: bool = False, plain_data: bool = False) -> None:
         self.arena, self.target, self.resident = arena, arena.target, resident
+        self.plain_data = plain_data
         #: Whether a graph starts by gathering its first batch.
         self.gathers = isinstance(arena.plan.primitives[0], op.Gather) and not resident
         self.training = not any(isinstance(p, op.Output) for p in arena.plan.primitives)
@@ -100,6 +101,7 @@ class StepBuilder:
             out=self.arena.view(p.out),
             width=p.out.width,
             columns=columns,
+            plain=self.plain_data,
             site=-1 if p.site is None else p.site,
             coin=-1 if p.coin is None else p.coin,
             marks=marks,

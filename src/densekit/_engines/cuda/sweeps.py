@@ -159,6 +159,5 @@ def _slice(
 
 def _weights(s: Slice, k: int, offset: int, item: int) -> tuple[jobs.Tile, int]:
     """A tile at that offset for `k` of a slice's weights, and where it ends."""
-    lines, stride = (k, s.most) if s.hidden else (s.most, k)
-    start = padded(offset, 128)
-    return jobs.Tile(offset=start, stride=stride), start + lines * stride * item
+    lines, stride = (k, s.most + 8) if s.hidden else (s.most * bool(k), k + 16 // item)
+    return jobs.Tile(offset=offset, stride=stride), padded(offset + lines * stride * item)

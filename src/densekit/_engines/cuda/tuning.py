@@ -26,7 +26,8 @@ CLUSTER_ROWS = 256
 _BYTES_PER_NS = 64  # from L2 into one SM
 _FMAS_PER_NS = 1100  # in one SM, in TF32
 _BLOCK_NS = 300
-_SLICE_BYTES, _RING_STAGES = 32 << 10, 4
+#: A slice of k has about this much of both operands, by the size of their numbers.
+_SLICE_BYTES, _RING_STAGES = {2: 32 << 10, 4: 16 << 10}, 4
 _SHARING_NS = 1500  # what two kernels in turn lose by sharing SMs
 _CHAIN_BYTES = 400 << 10
 _WARP_SUMS = 32 * 48  # what a warp has the registers for
@@ -203,7 +204,7 @@ def tiling(shape: Shape, tile: tuple[int, int], target: Target, *, alone: bool) 
     ]
     warps_m, warps_n = min(splits, key=shared_traffic)
     warps_k = WARPS // (warps_m * warps_n)
-    tile_k = min(_next_power(_SLICE_BYTES // (size * (m + n)) + 1) // 2, _next_power(shape.k))
+    tile_k = min(_next_power(_SLICE_BYTES[size] // (size * (m + n)) + 1) // 2, _next_power(shape.k))
     tile_k = max(min(tile_k, 16 * target.depth), warps_k * target.depth)
     blocks, bytes_per_k = _blocks(shape, tile), (m + n) * size
     budget = target.stage_budget(alone and blocks <= target.sms)

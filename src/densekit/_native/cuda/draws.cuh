@@ -24,16 +24,15 @@ template <class Plan, class C> struct Draw {
   struct Fetched {
     Quad<Real> biases, uniforms, centres;
     Real weight;
+    Penalties<Real> penalties;
   };
 
   const Frame<Plan> &frame;
   const Step<Real> &step;
   Draws draws;
-  const Penalties<Real> penalties;
   Real tally = 0;
 
-  DK_INLINE Draw(const Frame<Plan> &frame)
-      : frame(frame), step(frame.step()), draws(step.draws), penalties(step.penalties) {
+  DK_INLINE Draw(const Frame<Plan> &frame) : frame(frame), step(frame.step()), draws(step.draws) {
     draws.site += C::site + 2 * frame.turn;
   }
 
@@ -46,30 +45,38 @@ template <class Plan, class C> struct Draw {
     return index < 0 ? 0 : C::sign * (weights ? Real(weights[index]) : 1);
   }
 
-  friend DK_INLINE void begin_fetch(const Draw &self, Fetched &f, int row, int column) {
-    f = {};
+  DK_INLINE void fetch_parameters(Fetched &f, int column) const {
+    f.biases = fetch(frame.parameters + Side::biases + column);
+    if constexpr (C::sign > 0)
+      f.centres = fetch(frame.parameters + Side::centres + column);
+  }
+  DK_INLINE void fetch_rest(Fetched &f, int row, int column) const {
+    if constexpr (C::sign > 0)
+      f.penalties = step.penalties;
     if constexpr (C::sign != 0)
-      f.weight = self.signed_weight(row);
+      f.weight = signed_weight(row);
     if constexpr (C::has_sample && !C::has_streams && !Unit::has_levels) {
-      const Words words = self.draws.draws(row, column / 4);
+      const Words words = draws.draws(row, column / 4);
 #pragma unroll
       for (int i = 0; i < 4; i++)
         f.uniforms[i] = uniform<Real>(words.at[i]);
-      if constexpr (is_single<Real>)
-        pin(f.uniforms.at);
     }
-  }
-  friend DK_INLINE void end_fetch(const Draw &self, Fetched &f, int, int column) {
-    f.biases = fetch(self.frame.parameters + Side::biases + column);
-    if constexpr (C::sign > 0)
-      f.centres = fetch(self.frame.parameters + Side::centres + column);
   }
 
   DK_INLINE Fetched prefetch(int row, int column) const {
-    Fetched f;
-    begin_fetch(*this, f, row, column);
-    end_fetch(*this, f, row, column);
+    Fetched f = {};
+    fetch_parameters(f, column);
+    fetch_rest(f, row, column);
     return f;
+  }
+  friend DK_INLINE void begin_fetch(const Draw &self, Fetched &f, int row, int column) {
+    f = {};
+    self.fetch_rest(f, row, column);
+    if constexpr (C::has_sample)
+      pin(f.uniforms.at);
+  }
+  friend DK_INLINE void end_fetch(const Draw &self, Fetched &f, int, int column) {
+    self.fetch_parameters(f, column);
   }
 
   DK_INLINE Real from_stream(int row, int unit) const {
@@ -149,7 +156,7 @@ template <class Plan, class C> struct Draw {
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         if constexpr (C::sign > 0)
-          mean[i] += penalties.pull(f.centres[i]);
+          mean[i] += f.penalties.pull(f.centres[i]);
         if constexpr (C::sign != 0)
           mean[i] = f.weight == 0 ? 0 : mean[i] * f.weight;
       }

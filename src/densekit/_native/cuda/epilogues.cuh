@@ -148,9 +148,11 @@ template <class Plan, class C> struct Update {
 
   DK_INLINE void finish(int block) const {
     if constexpr (C::is_weight || penalised) {
-      const Real total = block_sum(C::is_weight * alpha_penalty(squares, rates) + penalty);
-      if (threadIdx.x == 0)
-        frame.penalties()[C::first_part + block] = total;
+      constexpr int parts = C::by_warps ? warps : 1;
+      const Real part = C::is_weight * alpha_penalty(squares, rates) + penalty;
+      const Real total = C::by_warps ? warp_sum(part) : block_sum(part);
+      if (threadIdx.x % (threads / parts) == 0)
+        frame.penalties()[C::first_part + block * parts + warp()] = total;
     }
   }
 };

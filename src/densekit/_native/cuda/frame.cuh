@@ -77,7 +77,7 @@ template <class Plan> struct Frame {
   }
   template <int group> DK_INLINE bool present(int row) const { return target<group>(row) >= 0; }
   DK_INLINE Real *row_losses() const { return at<Real>(Plan::row_losses) + slot * i64(Plan::rows); }
-  // For each block that updates weights, their penalty.
+  // For each block or warp that updates weights, their penalty.
   DK_INLINE Real *penalties() const {
     return at<Real>(Plan::penalties) + slot * i64(Plan::penalty_parts);
   }

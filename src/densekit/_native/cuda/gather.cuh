@@ -34,6 +34,8 @@ template <class Plan, class C> struct Gather {
   template <class S>
   static DK_INLINE Quad<S> read_dense(const Data &data, const S *values, int row, int column) {
     const S *p = values + row * data.row_stride + column * data.column_stride;
+    if constexpr (C::plain)
+      return load(values + row * data.row_stride + column);
     if (data.column_stride == 1 && column + 4 <= C::width && u64(p) % alignof(Quad<S>) == 0)
       return load(p);
     Quad<S> q;
@@ -61,8 +63,8 @@ template <class Plan, class C> struct Gather {
 #pragma unroll
       for (int q = q0; q < q0 + group && q < C::quads; q++)
         if (const int column = first + stride * q; column < C::width)
-          raw[q - q0] = data.row_starts ? read_sparse(data, values, row, column)
-                                        : read_dense(data, values, row, column);
+          raw[q - q0] = !C::plain && data.row_starts ? read_sparse(data, values, row, column)
+                                                     : read_dense(data, values, row, column);
 #pragma unroll
       for (int q = q0; q < q0 + group && q < C::quads; q++)
         if (const int column = first + stride * q; !data.shift)
@@ -81,7 +83,10 @@ template <class Plan, class C> struct Gather {
     Quad<Real> values[C::quads] = {};
     if (const int index = active ? frame.indices()[row] : -1; index >= 0) {
       const Data &data = frame.task().data;
-      data.visit([&](auto *source) { read(values, data, source, index, first); });
+      if constexpr (C::plain)
+        read(values, data, static_cast<const float *>(data.values), index, first);
+      else
+        data.visit([&](auto *source) { read(values, data, source, index, first); });
       if constexpr (C::site >= 0) {
         const Dropout<Real> dropout = frame.dropout(C::site);
 #pragma unroll

@@ -146,12 +146,8 @@ template <class Tile, class T> DK_INLINE T *tile_at(int row = 0) {
   return reinterpret_cast<T *>(shared_memory() + Tile::offset) + row * Tile::stride;
 }
 
-struct Unswizzled {
-  static DK_INLINE int mask(u32) { return 0; }
-};
-
 // Starts the block's copy of a rows x columns tile into shared memory, as far as the limits allow.
-template <int rows, int columns, int stride, class Lines = Unswizzled, class T>
+template <int rows, int columns, int stride, class T>
 DK_INLINE void stage(T *shared, const T *global, i64 ld, int row_limit = rows,
                      int column_limit = columns) {
   constexpr int per_copy = 16 / sizeof(T), per_row = columns / per_copy, copies = rows * per_row;
@@ -160,8 +156,7 @@ DK_INLINE void stage(T *shared, const T *global, i64 ld, int row_limit = rows,
     const u32 i = first + threadIdx.x;
     const int row = i / per_row, column = i % per_row * per_copy;
     if ((copies % threads == 0 || i < copies) && row < row_limit && column < column_limit)
-      copy_async_16(shared + row * stride + (column ^ Lines::mask(row)),
-                    global + row * ld + column);
+      copy_async_16(shared + row * stride + column, global + row * ld + column);
   }
 }
 

@@ -31,8 +31,6 @@ template <class T, int rows, int offset> struct States {
 template <class Plan, class C, class S> struct SideSlice {
   using Precision = typename Plan::Precision;
   using T = typename Precision::Operand;
-  template <class Tile>
-  using Weights = SharedOperand<Precision, !S::hidden, Tile::stride, false, true>;
   static constexpr int parts = warps / S::groups, turn_k = parts * Precision::depth;
   static constexpr int turns = ceil_div(S::k, turn_k);
   static constexpr int held_k = S::held < turns ? S::held * turn_k : S::k;
@@ -59,11 +57,11 @@ template <class Plan, class C, class S> struct SideSlice {
   template <class Tile, int begin, int end> DK_INLINE void request(const T *weights) const {
     constexpr int k = end - begin, ld = C::Weights::ld;
     if constexpr (k > 0 && S::hidden)
-      stage<k, S::most, Tile::stride, Weights<Tile>>(tile_at<Tile, T>(),
-                                                     weights + begin * ld + first, ld, k, count);
+      stage<k, S::most, Tile::stride>(tile_at<Tile, T>(), weights + begin * ld + first, ld, k,
+                                      count);
     else if constexpr (k > 0)
-      stage<S::most, k, Tile::stride, Weights<Tile>>(tile_at<Tile, T>(),
-                                                     weights + first * ld + begin, ld, count, k);
+      stage<S::most, k, Tile::stride>(tile_at<Tile, T>(), weights + first * ld + begin, ld, count,
+                                      k);
   }
   DK_INLINE void request_held(const T *weights) const {
     request<typename S::Passing, 0, held_k>(weights);
@@ -72,7 +70,8 @@ template <class Plan, class C, class S> struct SideSlice {
     request<typename S::Rest, held_k, S::k>(weights);
   }
   template <class Tile> static DK_INLINE void fragment(u32 (&r)[4], int tile, int k) {
-    Weights<Tile>{tile_at<Tile, T>()}.fragment(r, own_unit(tile), k);
+    const SharedOperand<Precision, !S::hidden, Tile::stride, false> weights{tile_at<Tile, T>()};
+    weights.fragment(r, own_unit(tile), k);
   }
   DK_INLINE void hold() {
 #pragma unroll
