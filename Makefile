@@ -5,8 +5,9 @@ CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
 NATIVE := $(wildcard src/densekit/_native/*/* tests/emulator/*.cpp tests/emulator/cuda/* benchmarks/*.cuh)
 SANITIZED := tests/engines/test_cuda.py tests/engines/test_conformance.py tests/engines/test_gibbs.py \
 	tests/engines/test_stages.py tests/engines/test_resident.py tests/engines/test_sweeps.py \
-	tests/engines/test_tall.py tests/engines/test_wide.py -m gpu \
-	-k "(guard_bands and tf32) or (every_option and softmax and chosen) or tall_batch \
+	tests/engines/test_spread.py tests/engines/test_tall.py tests/engines/test_wide.py -m gpu \
+	-k "(guard_bands and tf32) or (test_spread and ragged) \
+	or (every_option and softmax and chosen) or tall_batch \
 	or (test_training and tf32-chosen) or (table_of_columns and tf32) or slices_end \
 	or several_chunks or ragged_shapes_keep"
 

@@ -101,11 +101,12 @@ def test_the_same_bits_however_the_epoch_is_cut_and_no_hidden_overflow(any_gpu):
 
 
 def test_memory_for_batches_grows_only_with_the_steps_asked_for(any_gpu):
-    problem, before = Problem((13, 21, 5), 9, 50), any_gpu.allocated_bytes
+    problem = Problem((13, 21, 5), 9, 50)
     with Resident(wide_open(any_gpu)).open(problem) as engine:
         grown, _ = problem.train(engine, cuts=(1, 3))
-        assert engine.name == "cuda-resident"
-        assert any_gpu.allocated_bytes - before < 1 << 20
+        (program,) = engine._programs.values()
+        whole, each = program.schedule.arena.size, program.schedule.stock_bytes
+        assert program.arena.size == whole - (512 - 3) * each < whole / 4
         assert problem.train(engine)[0].parameters.tobytes() == grown.parameters.tobytes()
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.preprocessing import StandardScaler
 
 from densekit._engines import ranks
 from densekit._plan.inputs import Dataset, DeviceArray
@@ -73,6 +72,8 @@ def fit_scaling(kind: str, X: Any, weights: Array) -> tuple[Array, Array]:
     if kind == "max":
         largest = max(max(float(b.max()), -float(b.min())) for b, _ in _blocks(X, weights))
         return np.zeros(X.shape[1]), np.full(X.shape[1], max(job.gathered(largest)) or 1.0)
+    from sklearn.preprocessing import StandardScaler  # slow to import, and seldom needed
+
     scaler = StandardScaler()
     for block, counts in _blocks(X, weights):
         scaler.partial_fit(block.astype(np.float64), sample_weight=counts)

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.model_selection import train_test_split
 from sklearn.utils.validation import check_array, check_consistent_length, column_or_1d
 
 from densekit._engines import ranks
@@ -190,6 +189,8 @@ class Examples:
         classes = self._y[:, 0].astype(bool) if model._is_binary else None
         if classes is not None and ranks.current().are_joined and 1 in np.bincount(classes):
             classes = None  # a shard may have just one row of a class
+        from sklearn.model_selection import train_test_split  # slow to import
+
         self.rows, held_out = train_test_split(
             np.arange(self.count, dtype=np.int32),
             random_state=random,
