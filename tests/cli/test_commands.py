@@ -37,7 +37,7 @@ def test_train_evaluate_predict_and_info_on_digits(run, device, tmp_path):
     assert (scored["accuracy"], scored["rows"], scored["engine"]) == (
         result["accuracy"],
         359,
-        result["engine"],
+        result["engine"].replace("resident", "graph"),  # only training is ever resident
     )
     run("predict model digits --proba -o out.csv")
     header, *rows = table((tmp_path / "out.csv").read_text())

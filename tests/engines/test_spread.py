@@ -10,6 +10,7 @@ from scipy import sparse
 from densekit._engines.cuda import spread
 from densekit._engines.cuda.engine import CudaEngine
 from densekit._engines.cuda.layout import Arena
+from densekit._engines.streaming import Streamed
 from densekit._math.losses import LOSSES
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._plan.inputs import Order
@@ -108,6 +109,16 @@ def test_memory_for_batches_grows_only_with_the_steps_asked_for(any_gpu):
         whole, each = program.schedule.arena.size, program.schedule.stock_bytes
         assert program.arena.size == whole - (512 - 3) * each < whole / 4
         assert problem.train(engine)[0].parameters.tobytes() == grown.parameters.tobytes()
+
+
+def test_data_that_streams_is_not_stocked(any_gpu):
+    problem = Problem((13, 21, 5), 9, 50)
+    with Resident(wide_open(any_gpu)).open(problem) as engine:
+        problem.train(engine)
+        assert engine.name == "cuda-resident"
+        problem.train(Streamed(engine, 2000))
+        assert engine.name == "cuda-graph"
+        assert not any(program.schedule.stock_bytes for program in engine._programs.values())
 
 
 def test_a_device_with_no_room_for_every_cluster_runs_the_graph_path(any_gpu):

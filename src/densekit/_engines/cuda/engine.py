@@ -69,6 +69,7 @@ class CudaEngine(Engine):
         self._uploaded_rows: Array | None = None
         self._carried = Carried({}, 0, stream)
         self._lanes: Lanes | None = None
+        self._spreads = True
 
     def require_room(self, slots: int) -> None:
         if (needed := self.state.bytes_for(slots)) > (free := self.device.free_bytes()):
@@ -113,6 +114,11 @@ class CudaEngine(Engine):
         return self.device.free_bytes()
 
     def loader(self) -> Loader:
+        # A spread network's stock of batches would pass the data's limit, and the link is slower
+        # than the graph path anyway.
+        self._spreads = False
+        for key in [key for key, kept in self._programs.items() if kept.schedule.stock_bytes]:
+            self._programs.pop(key).close()
         return DeviceLoader(self)
 
     def train(self, plan: Plan, data: Dataset, stretches: Sequence[Stretch]) -> list[Array]:
@@ -306,7 +312,7 @@ class CudaEngine(Engine):
     def _build(self, plan: Plan, source: Source | None) -> Program:
         plain = source is not None and source.is_plain
         kept = source and (
-            spread_schedule(plan, self.target, plain)
+            (self._spreads and spread_schedule(plan, self.target, plain))
             or resident_schedule(plan, self.target, source, 1)
         )
         if kept:
