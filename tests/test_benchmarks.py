@@ -38,7 +38,8 @@ def test_the_ratio_is_to_the_fastest_peer_and_a_stray_loss_fails(capsys, loss, s
 def test_floors_agree_with_a_count_by_hand():
     arithmetic, moved, phases = floors.floors(WORKLOADS["default"])
     assert arithmetic == pytest.approx(2 * 200 * (2 * 784 * 100 + 3 * 100 * 10) / 495e6, rel=0.02)
-    assert (moved, phases) == pytest.approx((4 * 200 * 784 / 3.35e6, 3 * 1.02))
+    assert (moved, phases) == (pytest.approx(4 * 200 * 784 / 3.35e6), None)
+    assert floors.floors(WORKLOADS["deep"])[2] == pytest.approx(7 * 1.02)
 
 
 def test_contenders_predict_the_same_thing():
