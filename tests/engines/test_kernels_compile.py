@@ -107,10 +107,8 @@ def test_a_rank_s_kernels_compile(arch, precision):
 def test_the_benchmark_s_kernels_spill_nothing(name):
     plan, target = planned(WORKLOADS[name])
     plain = WORKLOADS[name].widths[0] % 4 == 0
-    scheduled = spread.spread_schedule(plan, target, plain) or schedule(
-        plan, target, plain_data=plain
-    )
-    for phase in scheduled.phases:
+    paths = [spread.spread_schedule(plan, target, plain), schedule(plan, target, plain_data=plain)]
+    for scheduled, phase in ((s, phase) for s in paths if s for phase in s.phases):
         _, report = jit.compile_source(phase.source(scheduled.layout), 90)
         local = re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", report)
         assert local.groups() == ("0", "0"), [job.code for job in phase.jobs]
