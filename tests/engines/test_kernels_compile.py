@@ -13,6 +13,7 @@ from densekit._engines.cuda import gibbs_jobs, jobs, mixing, resident, spread, s
 from densekit._engines.cuda.graph import LANE_KERNELS
 from densekit._engines.cuda.partner import SCALING_KERNELS
 from densekit._engines.cuda.schedule import schedule, update_schedule
+from densekit._engines.cuda.source import Source
 from densekit._engines.cuda.transfer import ARRAY_KERNELS
 from densekit._engines.cuda.tuning import Target
 from densekit._math.activations import ACTIVATIONS
@@ -64,7 +65,7 @@ def test_every_family_compiles(arch, precision):
     laned = replace(target, laned=True, shared_bytes=54 << 10)
     for widths, is_sparse in (((9, 40, 3), True), ((150, 30, 3), False)):  # and then a cluster
         plan = training_plan(Network(widths, ("gelu",), "logistic"), 70, "adam", dropout_sites=[0])
-        found = resident._schedule(plan, laned, resident.Source(0, is_sparse, False, False))
+        found = resident._schedule(plan, laned, Source(0, is_sparse, False, False))
         schedules += found[:1] if found else []
     plan = training_plan(
         Network((70, 300, 3), ("gelu",), "poisson"), 40, "rmsprop", dropout_sites=[0, 1]
@@ -119,7 +120,7 @@ def test_the_sweep_s_resident_kernel_spills_nothing_and_overlaps_its_products():
     plan = training_plan(
         Network(WORKLOADS["tabular"].widths, ("relu",) * 2, "softmax"), 256, "adam"
     )
-    target, source = Target(90, 132, 227 << 10, "tf32"), resident.Source(1, False, True, False)
+    target, source = Target(90, 132, 227 << 10, "tf32"), Source(1, False, True, False)
     scheduled = resident.resident_schedule(plan, target, source, 128)
     _, report = jit.compile_source(scheduled.step[0].source(scheduled.layout), 90)
     assert " 0 bytes spill stores" in report

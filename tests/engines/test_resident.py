@@ -9,6 +9,7 @@ from scipy import sparse
 from densekit._engines.cuda import resident
 from densekit._engines.cuda.engine import CudaEngine
 from densekit._engines.cuda.layout import Arena
+from densekit._engines.cuda.source import Source
 from densekit._engines.cuda.tuning import Target
 from densekit._math.activations import ACTIVATIONS
 from densekit._math.losses import LOSSES
@@ -20,7 +21,7 @@ from tests.engines.problems import TOLERANCE, Problem, force_path, ragged
 from tests.engines.test_conformance import assert_gradients_match, assert_trains_alike
 from tests.engines.test_cuda import BAND, Guarded, assert_bands_are_poisoned
 
-FLOATS = resident.Source(1, False, True, True)
+FLOATS = Source(1, False, True, True)
 H100 = Target(90, 132, 227 << 10, "tf32")
 
 

@@ -47,7 +47,9 @@ def check_features(model: Any, X: Any, *, reset: bool, defer: bool = False) -> A
     on_gpu = X if isinstance(X, DeviceArray) else select.borrow(X, "X")
     if on_gpu is not None:
         _check_gpu_shape(on_gpu)
-        validate_data(model, np.broadcast_to(0.0, on_gpu.shape), reset=reset, skip_check_array=True)
+        if reset or not _takes_unnamed(model, on_gpu.shape[1]):
+            like = np.broadcast_to(0.0, on_gpu.shape)
+            validate_data(model, like, reset=reset, skip_check_array=True)
         return _on_model_s_device(model, on_gpu, defer=defer)
     return _readable(validate_data(model, _typed(X), reset=reset, **_CHECKS))
 
@@ -97,12 +99,16 @@ def _is_plainly_valid(model: Any, X: Any) -> bool:
         type(X) is np.ndarray
         and X.ndim == 2
         and 0 < X.size < 1 << 16
-        and X.shape[1] == getattr(model, "n_features_in_", None)
-        and not hasattr(model, "feature_names_in_")
+        and _takes_unnamed(model, X.shape[1])
         and X.dtype in SOURCE_TYPES
         and X.flags.aligned
         and bool(np.isfinite(X).all())
     )
+
+
+def _takes_unnamed(model: Any, width: int) -> bool:
+    named = hasattr(model, "feature_names_in_")
+    return width == getattr(model, "n_features_in_", None) and not named
 
 
 def _check_row_count(rows: int) -> None:

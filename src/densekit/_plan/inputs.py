@@ -66,6 +66,8 @@ class Dataset:
     shift: Array | None = None
     scale: Array | None = None
     mask: Array | None = None
+    #: Whether it is a part of data that streams.
+    is_window: bool = False
 
     def __len__(self) -> int:
         return int(self.X.shape[0])

@@ -300,6 +300,25 @@ class Plan:
         return next((p.optimizer for p in self.primitives if isinstance(p, Update)), None)
 
     @cached_property
+    def is_plain(self) -> bool:
+        """Whether it trains all of some dense layers, with no formula or own penalty."""
+        for p in self.primitives:
+            match p:
+                case Forward(activation=str()) | RowLoss(loss=str()):
+                    pass
+                case Gather(coin=None) | Backward() | Gradient(biases=True):
+                    pass
+                case Update() if p.weight_penalty == p.bias_penalty == NO_PENALTY:
+                    pass
+                case _:
+                    return False
+        updates = sum(isinstance(p, Update) for p in self.primitives)
+        if updates != len(self.network.layers):
+            return False
+        last = self.primitives[updates]
+        return isinstance(last, Forward) and last.site is None
+
+    @cached_property
     def output(self) -> Buffer:
         return next(p.source for p in self.primitives if isinstance(p, Output))
 

@@ -50,7 +50,7 @@ class Window:
         names = ("y", "weights", "mask") if X is not None else ("X", "y", "weights", "mask")
         given = {name: getattr(self.data, name) for name in names}
         taken = {name: a[self.rows(a)] for name, a in given.items() if a is not None}
-        return replace(self.data, **{"X": X} | taken)
+        return replace(self.data, **{"X": X, "is_window": True} | taken)
 
 
 @dataclass(frozen=True, eq=False)

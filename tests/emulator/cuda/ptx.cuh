@@ -12,6 +12,7 @@
 #define __shared__ static
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
+inline float __fdividef(float a, float b) { return a / b; }
 #include "math/scalar.h"
 
 struct Index {

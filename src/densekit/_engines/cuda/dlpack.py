@@ -2,7 +2,7 @@
 
 import math
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, final
 
 import numpy as np
@@ -55,17 +55,7 @@ class BorrowedArray(DeviceArray):
         self.ordinal = ordinal
         self._device = get_device(ordinal)
         self._library, self._direct = library_of(array), common_library([array])
-        signature, pointer = None, 0
-        with suppress(RuntimeError):  # DLPack says what is wrong with one that has no plain memory
-            signature, pointer = self._direct.look(array) if self._direct else (None, 0)
-        if self._direct and pointer:
-            self._kept, view = array, self._direct.describe(signature)[0]
-            self._direct.wait(ordinal)
-        else:
-            with closing(self._device.stream()) as stream:
-                self._kept = view = view_on(stream, array)
-                stream.synchronize()
-            pointer = int(self._kept.ptr)
+        self._kept, view, pointer = self._look(array) or self._import(array)
         try:
             dtype = np.dtype(view.dtype)
         except (TypeError, NotImplementedError):
@@ -79,6 +69,23 @@ class BorrowedArray(DeviceArray):
         self.pointer, self.shape = pointer, tuple(view.shape)
         packed = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
         self.strides = tuple(view.strides or packed)
+
+    def _look(self, array: Any) -> tuple[Any, Any, int] | None:
+        """What keeps its memory alive, its shape, strides and type, and its address."""
+        if self._direct is None:
+            return None
+        try:
+            signature, pointer = self._direct.look(array)
+        except RuntimeError:  # DLPack says what is wrong with one that has no plain memory
+            return None
+        self._device.wait_for(self._direct.stream(self.ordinal))
+        return (array, self._direct.describe(signature)[0], pointer) if pointer else None
+
+    def _import(self, array: Any) -> tuple[Any, Any, int]:
+        with closing(self._device.stream()) as stream:
+            view = view_on(stream, array)
+            stream.synchronize()
+        return view, view, int(view.ptr)
 
     def _run(
         self, kernel: str, result: Array, first: int, rows: int, weights: Array | None = None
@@ -115,7 +122,7 @@ class BorrowedArray(DeviceArray):
     def allocate_like(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, Any]:
         if self._direct:  # whose allocator takes microseconds, where the driver takes hundreds
             result = self._direct.empty(shape, dtype, self.ordinal)
-            self._direct.wait(self.ordinal)
+            self._device.wait_for(self._direct.stream(self.ordinal))
             return self._direct.look(result)[1], lambda: result
         memory = self._device.allocate(math.prod(shape) * dtype.itemsize, "The results")
         return memory.pointer, lambda: export(self._device, self._library, memory, shape, dtype)

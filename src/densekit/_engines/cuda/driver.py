@@ -158,7 +158,7 @@ class Device:
         layout.Format = cu.CUarray_format.CU_AD_FORMAT_FLOAT
         array = self.call(cu.cuArrayCreate, layout)
         self.call(cu.cuMemcpyHtoA, array, 0, table.ctypes.data, table.nbytes)
-        self.call(cu.cuStreamSynchronize, 0)  # our streams do not wait for that copy's
+        self.wait_for(0)  # our streams do not wait for that copy's
         resource, reading = cu.CUDA_RESOURCE_DESC(), cu.CUDA_TEXTURE_DESC()
         resource.resType, resource.res.array.hArray = (
             cu.CUresourcetype.CU_RESOURCE_TYPE_ARRAY,
@@ -178,6 +178,8 @@ class Device:
             cu.cuCtxPopCurrent()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        if self.is_current():
+            return _checked(function, *arguments)
         with self.current():
             return _checked(function, *arguments)
 
@@ -197,6 +199,10 @@ class Device:
         finalizer = weakref.finalize(owner, run)
         finalizer.atexit = False
         return finalizer
+
+    def wait_for(self, stream: Any) -> None:
+        """Waits for a raw stream, which may be another library's."""
+        self.call(cu.cuStreamSynchronize, stream)
 
     def free_bytes(self) -> int:
         return int(self.call(cu.cuMemGetInfo)[0])
@@ -316,7 +322,7 @@ class Stream:
             self.device.call(cu.cuMemsetD8Async, pointer, byte, size, self.handle)
 
     def synchronize(self) -> None:
-        self.device.call(cu.cuStreamSynchronize, self.handle)
+        self.device.wait_for(self.handle)
 
     def mark(self) -> "Mark":
         return Mark(self)

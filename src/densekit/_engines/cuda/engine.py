@@ -16,8 +16,9 @@ from densekit._engines.cuda.carried import Carried
 from densekit._engines.cuda.graph import WORKSPACE_BYTES, Memory, Program
 from densekit._engines.cuda.lanes import Lanes
 from densekit._engines.cuda.partner import DevicePartner
-from densekit._engines.cuda.resident import Source, path_name, resident_schedule
+from densekit._engines.cuda.resident import path_name, resident_schedule
 from densekit._engines.cuda.schedule import schedule
+from densekit._engines.cuda.source import Source
 from densekit._engines.cuda.spread import spread_schedule
 from densekit._engines.cuda.staging import DeviceLoader
 from densekit._engines.cuda.state import DeviceState
@@ -69,7 +70,6 @@ class CudaEngine(Engine):
         self._uploaded_rows: Array | None = None
         self._carried = Carried({}, 0, stream)
         self._lanes: Lanes | None = None
-        self._spreads = True
 
     def require_room(self, slots: int) -> None:
         if (needed := self.state.bytes_for(slots)) > (free := self.device.free_bytes()):
@@ -114,9 +114,7 @@ class CudaEngine(Engine):
         return self.device.free_bytes()
 
     def loader(self) -> Loader:
-        # A spread network's stock of batches would pass the data's limit, and the link is slower
-        # than the graph path anyway.
-        self._spreads = False
+        # A spread network's stock of batches would pass the data's limit.
         for key in [key for key, kept in self._programs.items() if kept.schedule.stock_bytes]:
             self._programs.pop(key).close()
         return DeviceLoader(self)
@@ -310,9 +308,9 @@ class CudaEngine(Engine):
         return self._programs[plan, source]
 
     def _build(self, plan: Plan, source: Source | None) -> Program:
-        plain = source is not None and source.is_plain
+        plain = source is not None and source.plain_floats
         kept = source and (
-            (self._spreads and spread_schedule(plan, self.target, plain))
+            (not source.streamed and spread_schedule(plan, self.target, plain))
             or resident_schedule(plan, self.target, source, 1)
         )
         if kept:

@@ -11,8 +11,9 @@ import numpy as np
 from densekit._engines.cuda import tuning
 from densekit._engines.cuda.carried import get_carried, put_carried
 from densekit._engines.cuda.graph import LANE_KERNELS, Program
-from densekit._engines.cuda.resident import Source, path_name, resident_schedule
+from densekit._engines.cuda.resident import path_name, resident_schedule
 from densekit._engines.cuda.schedule import schedule
+from densekit._engines.cuda.source import Source
 from densekit._engines.cuda.step import Schedule
 from densekit._engines.cuda.transfer import Scratch
 from densekit._engines.cuda.tuning import ceil_div

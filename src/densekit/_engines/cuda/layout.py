@@ -157,6 +157,25 @@ class Tiles:
         return self._reserve(1, count, self._target.real_bytes)
 
 
+class Floor:
+    """Hands out shared memory. Matrices that are never alive in the same phase may overlap."""
+
+    def __init__(self) -> None:
+        self.taken: list[tuple[int, int, range]] = []
+
+    @property
+    def size(self) -> int:
+        return 4 * max(stop for _, stop, _ in self.taken)
+
+    def take(self, floats: int, first: int = 0, last: int = 1 << 30) -> int:
+        start, floats = 0, padded(floats, 32)
+        for begin, end, life in sorted(self.taken, key=lambda entry: entry[0]):
+            if life.start <= last and first < life.stop and begin < start + floats:
+                start = max(start, end)
+        self.taken.append((start, start + floats, range(first, last + 1)))
+        return start
+
+
 def parameters_name(layer: Layer) -> str:
     """What jobs call a layer's parameters and slots, when they say what they read and write."""
     return f"layer{layer.index}"

@@ -2,48 +2,19 @@
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
-
-import numpy as np
-from scipy import sparse
 
 from densekit._engines.cuda import jobs, tuning
-from densekit._engines.cuda.layout import Arena
+from densekit._engines.cuda.layout import Arena, Floor
+from densekit._engines.cuda.source import Source
 from densekit._engines.cuda.step import Schedule, StepBuilder
 from densekit._engines.cuda.tuning import CHUNK, THREADS, WARPS, Target, ceil_div, padded
 from densekit._math.optimizers import OPTIMIZERS
 from densekit._plan import primitives as op
-from densekit._plan.inputs import SOURCE_TYPES, Dataset, DeviceArray
-from densekit._plan.network import NO_PENALTY
 
 #: A thread's squares of the gradient take four registers each, of its 255.
-_MOST_SQUARES = 34
+_MOST_SQUARES, _CROWDED = 34, 28
 _LARGEST_CLUSTER = 8
 _DATA_FLOATS = 32
-
-
-class Source(NamedTuple):
-    """The form of the features on the device, for which the kernel is compiled."""
-
-    source: int
-    sparse: bool
-    #: Whether a row's values are neighbours, and whether they can be read four at a time.
-    packed: bool
-    aligned: bool
-
-    @property
-    def is_plain(self) -> bool:
-        return self.aligned and SOURCE_TYPES[self.source] == np.float32
-
-    @classmethod
-    def of(cls, data: Dataset) -> "Source":
-        X, width = data.X, data.X.shape[1]
-        start, (down, across) = (
-            (X.pointer, X.strides) if isinstance(X, DeviceArray) else (0, (0, 1))
-        )
-        dense = not sparse.issparse(X)
-        aligned = dense and across == 1 and not (width % 4 or down % 4 or start % 16)
-        return cls(SOURCE_TYPES.index(np.dtype(X.dtype)), not dense, across == 1, aligned)
 
 
 @dataclass(kw_only=True)
@@ -51,11 +22,11 @@ class Input(jobs.Config):
     source: int
     sparse: bool
     packed: bool
-    aligned: bool
     width: int
     k: int
     site: int
-    panel: int = 0
+    #: What a thread can give to values that are on their way.
+    registers: int
 
 
 @dataclass(kw_only=True)
@@ -69,7 +40,10 @@ class Layer(jobs.Config):
     site: int
     is_first: bool
     is_last: bool
-    #: Its first square of the gradient, and its first sum for biases, among a thread's.
+    #: A narrow layer is the last, and the one below it folds it into its own work.
+    is_narrow: bool
+    folds: bool
+    #: Its first square of the gradient, and its first pair of sums for biases, among a thread's.
     square: int
     vector: int
     #: Where it lies among the padded parameters.
@@ -79,7 +53,6 @@ class Layer(jobs.Config):
     ld: int
     weights: int = 0
     biases: int = 0
-    input: int = 0
     output: int = 0
     delta: int = 0
     #: Negative if its outputs give them. If they are not on the chip, it counts the arena's bytes.
@@ -101,6 +74,9 @@ class Resident(jobs.Job):
     squares: int
     vectors: int
     step_ns: int
+    #: Chunks take turns in two places, if there is room.
+    panel: int = 0
+    other_panel: int = 0
     data: int = 0
     data_floats: int = _DATA_FLOATS
     #: Where a cluster's blocks receive each other's sums, and count them.
@@ -128,7 +104,7 @@ def resident_schedule(
 
 @lru_cache(maxsize=32)
 def _schedule(plan: op.Plan, target: Target, source: Source) -> tuple[Schedule, Resident] | None:
-    if not is_plain(plan) or target.arch < 80 or target.precision not in ("tf32", "float32"):
+    if not plan.is_plain or target.arch < 80 or target.precision not in ("tf32", "float32"):
         return None
     for blocks in range(1, (_LARGEST_CLUSTER if target.arch == 90 else 1) + 1):
         arena = Arena(plan, target)
@@ -143,39 +119,19 @@ def _schedule(plan: op.Plan, target: Target, source: Source) -> tuple[Schedule, 
     return None
 
 
-def is_plain(plan: op.Plan) -> bool:
-    """Whether it trains every weight and bias of dense layers, with no formula or own penalty."""
-    for p in plan.primitives:
-        match p:
-            case op.Forward(activation=str()) | op.RowLoss(loss=str()):
-                pass
-            case op.Gather(coin=None) | op.Backward() | op.Gradient(biases=True):
-                pass
-            case op.Update() if p.weight_penalty == p.bias_penalty == NO_PENALTY:
-                pass
-            case _:
-                return False
-    updates = sum(isinstance(p, op.Update) for p in plan.primitives)
-    return updates == len(plan.network.layers) and plan.primitives[updates].site is None  # type: ignore[union-attr]
-
-
 def _job(arena: Arena, source: Source, blocks: int) -> Resident:
     gather, *rest = arena.plan.primitives
     passes = [p for p in rest if isinstance(p, op.Forward)]
     head, update = rest[len(passes)], rest[-1]
     assert isinstance(gather, op.Gather) and isinstance(head, op.RowLoss)  # noqa: PT018
     assert isinstance(update, op.Update)
-    k = padded(ceil_div(gather.out.width, blocks), 8)
-    site = -1 if gather.site is None else gather.site
-    given, layers, squares, vectors = (
-        Input(**source._asdict(), width=gather.out.width, k=k, site=site),
-        [],
-        0,
-        0,
-    )
+    k = ceil_div(gather.out.width, blocks)
+    k = padded(k, 16 if ceil_div(passes[0].out.width, CHUNK) % 2 else 8)
+    narrow = len(passes) > 1 and passes[-1].out.width <= 16
+    layers, squares, vectors = list[Layer](), 0, 0
     for p in passes:
-        tiles, stored = ceil_div(k, CHUNK), arena.layer(p.layer)
-        n = padded(p.out.width, 8 if p is passes[-1] and tiles % 2 == 0 else 16)
+        stored, is_narrow = arena.layer(p.layer), narrow and p is passes[-1]
+        n = padded(p.out.width, 8 if is_narrow else 16)
         layer = Layer(
             k=k,
             n=n,
@@ -184,6 +140,8 @@ def _job(arena: Arena, source: Source, blocks: int) -> Resident:
             site=-1 if p.site is None else p.site,
             is_first=p is passes[0],
             is_last=p is passes[-1],
+            is_narrow=is_narrow,
+            folds=narrow and p is passes[-2],
             square=squares,
             vector=vectors,
             stored_weights=stored.offset,
@@ -193,7 +151,20 @@ def _job(arena: Arena, source: Source, blocks: int) -> Resident:
             slopes=0 if p.slope else -1,
         )
         layers.append(layer)
-        k, squares, vectors = n, squares + tiles * n // 16, vectors + ceil_div(n, THREADS // 2)
+        # As `Owned` has them.
+        tiles = ceil_div(k if is_narrow else n, CHUNK)
+        own = tiles if tiles % 2 else tiles // 2
+        squares += own * n // 8 if is_narrow else tiles * k // 16
+        k, vectors = n, vectors + (1 if is_narrow else own)
+    given = Input(
+        source=source.source,
+        sparse=source.sparse,
+        packed=source.packed,
+        width=gather.out.width,
+        k=layers[0].k,
+        site=-1 if gather.site is None else gather.site,
+        registers=16 if squares > _CROWDED else 32,
+    )
     return Resident(
         blocks=blocks,
         input=given,
@@ -211,25 +182,6 @@ def _job(arena: Arena, source: Source, blocks: int) -> Resident:
     )
 
 
-class Floor:
-    """Hands out shared memory. Matrices that are never alive in the same phase may overlap."""
-
-    def __init__(self) -> None:
-        self.taken: list[tuple[int, int, range]] = []
-
-    @property
-    def size(self) -> int:
-        return 4 * max(stop for _, stop, _ in self.taken)
-
-    def take(self, floats: int, first: int = 0, last: int = 1 << 30) -> int:
-        start, floats = 0, padded(floats, 32)
-        for begin, end, life in sorted(self.taken, key=lambda entry: entry[0]):
-            if life.start <= last and first < life.stop and begin < start + floats:
-                start = max(start, end)
-        self.taken.append((start, start + floats, range(first, last + 1)))
-        return start
-
-
 def _lay_out(job: Resident, arena: Arena) -> bool:
     """Gives every matrix its place. False if shared memory is too small."""
     floor, layers, room = Floor(), job.layers, arena.target.shared_bytes
@@ -240,16 +192,17 @@ def _lay_out(job: Resident, arena: Arena) -> bool:
             floor.take(layer.k * layer.n),
             floor.take((1 + slots) * layer.n),
         )
-    below = job.input.panel = floor.take(CHUNK * layers[0].k)
+    job.panel = job.other_panel = floor.take(CHUNK * layers[0].k)
     # Phase i makes layer i's outputs, phase `depth` the last deltas, and each later one the deltas
-    # of a layer below. Phase 2 * depth - i takes layer i's gradient.
+    # and the gradient of a layer below. The first layer's deltas stay in registers.
     for i, layer in enumerate(layers):
-        layer.input, layer.output = below, floor.take(CHUNK * layer.n, i, 2 * depth - i - 1)
-        below = layer.output
+        size = CHUNK * layer.n * (1 + layer.is_narrow)
+        layer.output = floor.take(size, i - layer.is_narrow, 2 * depth - i - 1)
     for i, layer in sorted(enumerate(layers), key=lambda entry: -entry[1].n):
-        layer.delta = floor.take(CHUNK * layer.n, 2 * depth - i - 1, 2 * depth - i)
+        if i or layer.is_last:
+            layer.delta = floor.take(CHUNK * layer.n, 2 * depth - i - 1, 2 * depth - i)
     if job.blocks > 1:
-        owned = ceil_div(4 * ceil_div(layers[0].n, CHUNK), job.blocks)
+        owned = ceil_div(layers[0].n // 16, job.blocks)
         job.tallies = floor.take(4 * WARPS)
         job.exchange = floor.take(4 * THREADS * owned * (job.blocks - 1), 0, 0)
     if floor.size > room:
@@ -262,5 +215,8 @@ def _lay_out(job: Resident, arena: Arena) -> bool:
                 floor.taken.pop()
                 layer.slopes = arena.reserve(4 * job.blocks * CHUNK * layer.n)
     job.shared_bytes = floor.size
+    other = floor.take(CHUNK * layers[0].k)
+    if floor.size <= room:
+        job.other_panel, job.shared_bytes = other, floor.size
     job.spare = arena.reserve(16 * THREADS * job.blocks * job.squares * slots)
     return True

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from densekit._engines.cuda import epilogues, jobs, tuning
-from densekit._engines.cuda.layout import Arena
-from densekit._engines.cuda.resident import Floor, is_plain
+from densekit._engines.cuda.layout import Arena, Floor
 from densekit._engines.cuda.step import Schedule, StepBuilder
 from densekit._engines.cuda.tuning import GRAIN, WARPS, Target, ceil_div, padded
 from densekit._math.optimizers import OPTIMIZERS
@@ -72,7 +71,7 @@ class Spread(jobs.Job):
 @lru_cache(maxsize=32)
 def spread_schedule(plan: op.Plan, target: Target, plain_data: bool = False) -> Schedule | None:
     """None unless the plan trains one hidden layer and a few outputs, and fits."""
-    if not (target.multiplies_by_groups and is_plain(plan) and len(plan.network.layers) == 2):
+    if not (target.multiplies_by_groups and plan.is_plain and len(plan.network.layers) == 2):
         return None
     arena, (hidden, top) = Arena(plan, target), plan.network.layers
     if hidden.fan_in > _MOST_INPUTS or top.fan_out > GRAIN or arena.rows > _MOST_ROWS:

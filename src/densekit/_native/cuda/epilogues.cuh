@@ -4,6 +4,7 @@
 // before `await_previous_kernel` if the configuration says `early`. The whole block calls `finish`.
 #pragma once
 #include "cuda/frame.cuh"
+#include "cuda/updates.cuh"
 #include "math/activations.h"
 
 namespace dk {
@@ -127,18 +128,11 @@ template <class Plan, class C> struct Update {
   DK_INLINE void apply(int row, int column, Quad<Real> sum, Fetched f) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      Real slot[Optimizer::slots];
-#pragma unroll
-      for (int s = 0; s < Optimizer::slots; s++)
-        slot[s] = f.slots[s][i];
       squares += f.parameters[i] * f.parameters[i];
       if constexpr (penalised)
         penalty += own.value(f.parameters[i]);
-      f.parameters[i] =
-          updated<Optimizer, C::is_weight, penalised>(f.parameters[i], sum[i], slot, rates, own);
-#pragma unroll
-      for (int s = 0; s < Optimizer::slots; s++)
-        f.slots[s][i] = slot[s];
+      f.parameters[i] = updated_in_quad<Optimizer, C::is_weight, penalised>(f.parameters[i], sum[i],
+                                                                            f.slots, i, rates, own);
     }
     store_parameters(frame, place(row, column), f.parameters);
 #pragma unroll

@@ -84,6 +84,20 @@ DK_INLINE void multiply_add(float (&c)[4], const u32 (&a)[4], const u32 (&b)[2])
   }
 }
 
+// From a product's square of two rows and two columns to four columns of one row: the upper in an
+// even lane, and the lower in its odd neighbour.
+DK_INLINE Quad<float> swap_pairs(const float (&square)[4]) {
+  const bool odd = lane() & 1;
+  Quad<float> q;
+#pragma unroll
+  for (int h = 0; h < 2; h++) {
+    const float upper = square[h], lower = square[2 + h];
+    const float other = __shfl_xor_sync(~0u, odd ? upper : lower, 1);
+    q[h] = odd ? other : upper, q[2 + h] = odd ? lower : other;
+  }
+  return q;
+}
+
 // The sums of an m x n tile, spread over a warp's registers.
 template <class Precision, int m, int n> struct WarpTile {
   float sums[m / 16][n / 8][4] = {};
@@ -129,19 +143,9 @@ template <class Precision, int m, int n> struct WarpTile {
         f(i, j, 16 * i + lane() % 2 * 8 + lane() / 4, 8 * j + lane() % 4 / 2 * 4);
   }
 
-  // Calls f(row, column, the quad from there) for this lane's share. Two lanes swap their pairs.
+  // Calls f(row, column, the quad from there) for this lane's share.
   template <class F> DK_INLINE void each_quad(F f) const {
-    const bool odd = lane() & 1;
-    each_place([&](int i, int j, int row, int column) {
-      Quad<float> q;
-#pragma unroll
-      for (int h = 0; h < 2; h++) {
-        const float upper = sums[i][j][h], lower = sums[i][j][2 + h];
-        const float other = __shfl_xor_sync(~0u, odd ? upper : lower, 1);
-        q[h] = odd ? other : upper, q[2 + h] = odd ? lower : other;
-      }
-      f(row, column, q);
-    });
+    each_place([&](int i, int j, int row, int column) { f(row, column, swap_pairs(sums[i][j])); });
   }
 };
 

@@ -1,12 +1,12 @@
 // The resident path's matrices, and the one product that it makes of them.
 //
 // A panel is made of blocks of 8 lines by 4 floats, which is how the tensor cores read shared
-// memory. The product is c(m, n) += sum over k of a(k, m) b(n, k). With weights held as (input,
-// unit), activations as (row, unit) and deltas as (unit, row), the forward, backward and gradient
-// products all have that form, and so nothing is held twice.
+// memory. The product is c(m, n) += sum over k of a(k, m) b(n, k). With weights held as (unit,
+// input), activations as (unit, row) and deltas as (row, unit), the forward and backward products
+// have that form. The gradient's has a in registers, and so nothing is held twice.
 #pragma once
 #include "cuda/mma.cuh"
-#include "math/optimizers.h"
+#include "cuda/updates.cuh"
 
 namespace dk {
 
@@ -19,12 +19,13 @@ template <int width> DK_INLINE int panel_offset(u32 line, u32 place) {
   return line / 8 * 8 * width + place / 4 * 32 + line % 8 * 4 + place % 4;
 }
 
+struct alignas(8) Pair {
+  float left, right;
+};
+
 // A thread's squares of a panel: two neighbouring floats in each of two lines, `apart`. Lanes in
 // odd blocks take the second line first, which keeps a warp free of bank conflicts.
 template <int width, int apart = 1> struct Squares {
-  struct alignas(8) Pair {
-    float left, right;
-  };
   const bool odd;
   float *const first, *const second;
 
@@ -74,16 +75,10 @@ DK_INLINE float update_square(Quad<float> &w, const Quad<float> &sums,
   float total = 0;
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    float slot[Optimizer::slots];
-#pragma unroll
-    for (int s = 0; s < Optimizer::slots; s++)
-      slot[s] = slots[s][i];
     const float before = held<Precision>(w[i], -1);
     total += before * before;
-    w[i] = held<Precision>(updated<Optimizer, true, false>(before, sums[i], slot, rates, {}));
-#pragma unroll
-    for (int s = 0; s < Optimizer::slots; s++)
-      slots[s][i] = slot[s];
+    w[i] =
+        held<Precision>(updated_in_quad<Optimizer, true, false>(before, sums[i], slots, i, rates));
   }
   return total;
 }
@@ -103,52 +98,60 @@ template <int m, int n> struct Share {
   static DK_INLINE bool inside(int tile) {
     return (tile + 1) * (by_tiles ? 2 : 1) * chunk_rows <= m || line(tile) < m;
   }
+  // Whether it is the one to store what both groups make of the tile's lines.
+  static DK_INLINE bool leads(int tile) { return inside(tile) && (by_tiles || warp() < 4); }
   // A thread past the last line works on that one, and its results are not stored.
   static DK_INLINE int safe_line(int tile) { return inside(tile) ? line(tile) : m - 2; }
   static DK_INLINE int first_column() { return by_tiles ? 0 : warp() / 4 * (n / 2); }
   static DK_INLINE int column() { return first_column() + lane() % 4 * 2; }
 };
 
-// The same for a result of at most 16 lines, of which each warp takes 8 of the chunk's rows.
-template <int m> struct NarrowShare {
-  static constexpr int tiles = 1, squares = 1;
-
-  static DK_INLINE int line(int) { return lane() / 4 * 2; }
-  static DK_INLINE bool inside(int) { return line(0) < m; }
-  static DK_INLINE int safe_line(int) { return smaller(line(0), m - 2); }
-  static DK_INLINE int first_column() { return 8 * warp(); }
-  static DK_INLINE int column() { return first_column() + lane() % 4 * 2; }
-};
-
 // One instruction's depth, for `squares` of the result, in as few of Hopper's products as serve.
 template <int squares, int k>
 DK_INLINE void issue(Quad<float> *c, const u32 (&a)[4], u32 described) {
-  constexpr int now = squares >= 25  ? 25
-                      : squares >= 8 ? 8
-                      : squares >= 4 ? 4
-                      : squares >= 2 ? 2
-                                     : 1;
+  constexpr int now = squares >= 25 ? 25 : squares >= 16 ? 16 : squares >= 8 ? 8 : squares;
   group_mma<32 * k>(reinterpret_cast<float (&)[4 * now]>(*c), a, described);
   if constexpr (squares > now)
     issue<squares - now, k>(c + now, a, described + now * 2 * k);
 }
 
+DK_INLINE void as_fragment(u32 (&r)[4], const Quad<float> &q) {
+#pragma unroll
+  for (int i = 0; i < 4; i++)
+    r[i] = __float_as_uint(q[i]);
+}
+
+// The panel b of a product, which is `k` wide, from the warp group's line `column`.
+template <class Precision, bool by_groups, int k> struct RightPanel {
+  const float *const b;
+
+  DK_INLINE RightPanel(const float *panel, int column)
+      : b(panel + (by_groups ? same_in_warp(column) : column) * k) {}
+
+  // Adds one instruction's depth, from `at`, to a thread's `squares` of c.
+  template <int squares> DK_INLINE void add(Quad<float> *c, const u32 (&a)[4], int at) const {
+    if constexpr (by_groups) {
+      issue<squares, k>(c, a, describe(b) + 2 * at);
+    } else {
+#pragma unroll
+      for (int j = 0; j < squares; j++) {
+        u32 right[2];
+        load_matrices(right, b + 8 * (j * k + at) + lane() % 16 * 4);
+        multiply_add<Precision>(c[j].at, a, right);
+      }
+    }
+  }
+};
+
 // Adds to a thread's `squares` of c: from line `line` of the panel a, which is `m` wide, and from
-// the warp group's line `column` of b, which is `k` wide.
+// the warp group's line `column` of b, which is `k` wide. It ends the group's earlier products too.
 template <class Precision, bool by_groups, int squares, int m, int k>
 DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *b, int column) {
   const Squares<m, 4> left(a, lane() % 4, line);
-  const auto fragment = [&](u32(&r)[4], int at) {
-    const Quad<float> q = left.get(at, 0);
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      r[i] = __float_as_uint(q[i]);
-  };
-  b += (by_groups ? same_in_warp(column) : column) * k;
+  const RightPanel<Precision, by_groups, k> right(b, column);
   if constexpr (by_groups) {
     // While one set of fragments is multiplied, the next is loaded.
     constexpr int set = 4;
-    const u32 described = describe(b);
 #pragma unroll
     for (int first = 0; first < k; first += 8 * set) {
       u32 r[set][4];
@@ -157,28 +160,24 @@ DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *
 #pragma unroll
       for (int i = 0; i < set; i++)
         if (first + 8 * i < k)
-          fragment(r[i], first + 8 * i);
+          as_fragment(r[i], left.get(first + 8 * i, 0));
       if (first == 0)
         pin(reinterpret_cast<float (&)[4 * squares]>(*c));
       begin_group_mmas();
 #pragma unroll
       for (int i = 0; i < set; i++)
         if (first + 8 * i < k)
-          issue<squares, k>(c, r[i], described + 2 * (first + 8 * i));
+          right.template add<squares>(c, r[i], first + 8 * i);
       commit_group_mmas();
     }
     await_group_mmas<0>();
     pin(reinterpret_cast<float (&)[4 * squares]>(*c));
   } else {
-#pragma unroll(squares == 1 ? 16 : Precision::splits ? 1 : 2)
+#pragma unroll(Precision::splits ? 1 : 2)
     for (int at = 0; at < k; at += 8) {
-      u32 r[4], right[2];
-      fragment(r, at);
-#pragma unroll
-      for (int j = 0; j < squares; j++) {
-        load_matrices(right, b + 8 * (j * k + at) + lane() % 16 * 4);
-        multiply_add<Precision>(c[j].at, r, right);
-      }
+      u32 r[4];
+      as_fragment(r, left.get(at, 0));
+      right.template add<squares>(c, r, at);
     }
   }
 }

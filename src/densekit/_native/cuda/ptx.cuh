@@ -234,32 +234,43 @@ DK_INLINE u32 describe(const void *shared) {
 // Four warps' TF32 product of 64 x 8 in registers and n x 8 in shared memory, unswizzled, where
 // `band` bytes lie between each 8 lines and the next. It ends only when it is awaited.
 #define DK_FOUR(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
-#define DK_GROUP_MMA(n, operands, ...)                                                             \
+#define DK_SIXTEEN(i) DK_FOUR(i), DK_FOUR(i + 4), DK_FOUR(i + 8), DK_FOUR(i + 12)
+#define DK_GROUP_MMA(n, sums, operands, ...)                                                       \
   template <int band>                                                                              \
   DK_INLINE void group_mma(float (&c)[n / 2], const u32(&a)[4], u32 described) {                   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32 " operands ", 1, 1, 1;"  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32 {" sums "}, " operands   \
+                 ", 1, 1, 1;"                                                                      \
                  : __VA_ARGS__                                                                     \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),                                     \
                    "l"(u64(band >> 4) << 32 | described));                                         \
   }
-DK_GROUP_MMA(8, "{%0,%1,%2,%3}, {%4,%5,%6,%7}, %8", DK_FOUR(0))
-DK_GROUP_MMA(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", DK_FOUR(0), DK_FOUR(4))
-DK_GROUP_MMA(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20",
-             DK_FOUR(0), DK_FOUR(4), DK_FOUR(8), DK_FOUR(12))
-DK_GROUP_MMA(64,
-             "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%"
-             "23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36",
-             DK_FOUR(0), DK_FOUR(4), DK_FOUR(8), DK_FOUR(12), DK_FOUR(16), DK_FOUR(20), DK_FOUR(24),
-             DK_FOUR(28))
-#define DK_TWENTY(i) DK_FOUR(i), DK_FOUR(i + 4), DK_FOUR(i + 8), DK_FOUR(i + 12), DK_FOUR(i + 16)
-DK_GROUP_MMA(200,
-             "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,"
-             "%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,"
-             "%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,"
-             "%60,%61,%62,%63,%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,"
-             "%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99}, "
-             "{%100,%101,%102,%103}, %104",
-             DK_TWENTY(0), DK_TWENTY(20), DK_TWENTY(40), DK_TWENTY(60), DK_TWENTY(80))
+#define DK_SUMS_1 "%0,%1,%2,%3"
+#define DK_SUMS_2 DK_SUMS_1 ",%4,%5,%6,%7"
+#define DK_SUMS_3 DK_SUMS_2 ",%8,%9,%10,%11"
+#define DK_SUMS_4 DK_SUMS_3 ",%12,%13,%14,%15"
+#define DK_SUMS_5 DK_SUMS_4 ",%16,%17,%18,%19"
+#define DK_SUMS_6 DK_SUMS_5 ",%20,%21,%22,%23"
+#define DK_SUMS_7 DK_SUMS_6 ",%24,%25,%26,%27"
+#define DK_SUMS_8 DK_SUMS_7 ",%28,%29,%30,%31"
+#define DK_SUMS_16                                                                                 \
+  DK_SUMS_8 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%"   \
+            "52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define DK_SUMS_25                                                                                 \
+  DK_SUMS_16 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%"  \
+             "84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99"
+DK_GROUP_MMA(8, DK_SUMS_1, "{%4,%5,%6,%7}, %8", DK_FOUR(0))
+DK_GROUP_MMA(16, DK_SUMS_2, "{%8,%9,%10,%11}, %12", DK_FOUR(0), DK_FOUR(4))
+DK_GROUP_MMA(24, DK_SUMS_3, "{%12,%13,%14,%15}, %16", DK_FOUR(0), DK_FOUR(4), DK_FOUR(8))
+DK_GROUP_MMA(32, DK_SUMS_4, "{%16,%17,%18,%19}, %20", DK_SIXTEEN(0))
+DK_GROUP_MMA(40, DK_SUMS_5, "{%20,%21,%22,%23}, %24", DK_SIXTEEN(0), DK_FOUR(16))
+DK_GROUP_MMA(48, DK_SUMS_6, "{%24,%25,%26,%27}, %28", DK_SIXTEEN(0), DK_FOUR(16), DK_FOUR(20))
+DK_GROUP_MMA(56, DK_SUMS_7, "{%28,%29,%30,%31}, %32", DK_SIXTEEN(0), DK_FOUR(16), DK_FOUR(20),
+             DK_FOUR(24))
+DK_GROUP_MMA(64, DK_SUMS_8, "{%32,%33,%34,%35}, %36", DK_SIXTEEN(0), DK_SIXTEEN(16))
+DK_GROUP_MMA(128, DK_SUMS_16, "{%64,%65,%66,%67}, %68", DK_SIXTEEN(0), DK_SIXTEEN(16),
+             DK_SIXTEEN(32), DK_SIXTEEN(48))
+DK_GROUP_MMA(200, DK_SUMS_25, "{%100,%101,%102,%103}, %104", DK_SIXTEEN(0), DK_SIXTEEN(16),
+             DK_SIXTEEN(32), DK_SIXTEEN(48), DK_SIXTEEN(64), DK_SIXTEEN(80), DK_FOUR(96))
 
 // A block's two warp groups can take turns. These order no memory: they only pace the groups.
 DK_INLINE void await_turn(int group) {

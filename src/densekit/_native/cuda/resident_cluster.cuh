@@ -41,16 +41,15 @@ template <class C> struct ResidentCluster {
     await_bytes(tally, round);
   }
 
-  // Leaves out the squares past the chunk's `rows`, which have no deltas.
+  // Leaves out the warps past the chunk's `rows`, which have no deltas.
   template <class L, class S> DK_INLINE void add_up(Quad<float> (&c)[S::squares], int rows) {
     constexpr int most = ceil_div(S::squares, C::blocks);
-    const int live =
-        S::inside(0) ? larger(smaller((rows - S::first_column()) / 8, S::squares), 0) : 0;
+    const int top = warp() % 4 * 16, live = top < rows ? S::squares : 0;
     const int owned = (live + others - rank) / C::blocks;
     float *parts = on_chip(C::exchange) + warp() * most * others * square_floats + 4 * lane();
     // A total comes to where the warp will write that square's outputs.
-    float *totals = on_chip(L::output) + 4 * lane() +
-                    panel_offset<L::n>(S::first_column(), S::safe_line(0) / 16 * 16);
+    float *totals =
+        on_chip(L::output) + 4 * lane() + panel_offset<chunk_rows>(S::first_column(), top);
     await_cluster();
 #pragma unroll
     for (int j = 0; j < S::squares; j++)
@@ -66,13 +65,13 @@ template <class C> struct ResidentCluster {
           c[j] += load(parts + (j / C::blocks * others + other) * square_floats);
 #pragma unroll
         for (int other = 1; other <= others; other++)
-          send_quad(totals + 8 * L::n * j, c[j], tallies() + 1, (j + other) % C::blocks);
+          send_quad(totals + 8 * chunk_rows * j, c[j], tallies() + 1, (j + other) % C::blocks);
       }
     receive(tallies() + 1, live - owned);
 #pragma unroll
     for (int j = 0; j < S::squares; j++)
       if (j < live && j % C::blocks != rank)
-        c[j] = load(totals + 8 * L::n * j);
+        c[j] = load(totals + 8 * chunk_rows * j);
     __syncwarp();
     round++;
   }

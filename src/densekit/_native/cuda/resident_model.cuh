@@ -8,50 +8,64 @@
 
 namespace dk {
 
+// A thread's squares of a layer's weights. They lie along the two units whose deltas it makes: the
+// layer's own, or in a narrow last layer, those of the layer below.
+template <class L> struct Owned {
+  using S = Share<L::is_narrow ? L::k : L::n, L::is_narrow ? 16 : L::k>;
+  static constexpr int tiles = S::tiles, squares = L::is_narrow ? L::n / 8 : S::squares;
+  // From one square to the next.
+  static constexpr int down = L::is_narrow ? 8 : 0, across = 8 - down;
+
+  static DK_INLINE bool inside(int tile) { return L::is_narrow ? S::leads(tile) : S::inside(tile); }
+  static DK_INLINE int unit(int tile) { return L::is_narrow ? lane() % 4 * 2 : S::safe_line(tile); }
+  static DK_INLINE int input(int tile) { return L::is_narrow ? S::safe_line(tile) : S::column(); }
+  static DK_INLINE Squares<L::k> weights(int tile) {
+    return {on_chip(L::weights), unit(tile), input(tile)};
+  }
+};
+
 template <class Plan, class C> struct ResidentModel {
   using Precision = typename Plan::Precision;
   using Optimizer = typename C::Optimizer;
+  using Inputs = RightPanel<Precision, C::by_groups, chunk_rows>;
   static constexpr int slots = Optimizer::slots;
   // So many squares' slots are on their way from memory while one is updated.
   static constexpr int window = C::squares < 8 ? C::squares : 8;
-  // Two lanes sum each unit's deltas.
-  static constexpr int units_at_once = threads / 2;
 
   const Frame<Plan> &frame;
   const int rank;
   Quad<float> sums[C::squares] = {};
-  float bias_sums[C::vectors] = {};
+  // Four lanes each have a part of two units' sums.
+  float bias_sums[C::vectors][2] = {};
 
   DK_INLINE float *spare(int square, int slot) const {
     return frame.template at<float>(C::spare) + 4 * threadIdx.x +
            4 * threads * (rank * C::squares * slots + square * slots + slot);
-  }
-  static DK_INLINE int own_unit(int turn) {
-    return turn * units_at_once + warp() * 16 + lane() % 16;
   }
 
   // A cluster's blocks each hold a slice of the first layer's weights, and a copy of all else.
   template <class L> DK_INLINE bool owns() const { return L::is_first || rank == 0; }
 
   template <class L, bool inward> DK_INLINE void move() const {
-    using S = Share<L::k, L::n>;
+    using O = Owned<L>;
 #pragma unroll 1
-    for (int at = 0; at < S::tiles * S::squares; at++) {
-      const int tile = at / S::squares, across = at % S::squares * 8;
-      const int line = S::line(tile) + (L::is_first ? rank * L::k : 0);
-      const bool stored = S::inside(tile) && line < L::stored_lines;
-      const Squares<L::n> weights(on_chip(L::weights), S::safe_line(tile), S::column());
+    for (int at = 0; at < O::tiles * O::squares; at++) {
+      const int tile = at / O::squares, down = at % O::squares * O::down;
+      const int across = at % O::squares * O::across;
+      const int line = O::input(tile) + across + (L::is_first ? rank * L::k : 0);
+      const bool stored = O::inside(tile) && line < L::stored_lines && (inward || owns<L>());
+      const Squares<L::k> weights = O::weights(tile);
 #pragma unroll
       for (int part = 0; part <= slots; part++) {
-        float *home = frame.state(part) + L::stored_weights + line * L::ld + S::column() + across;
+        float *home = frame.state(part) + L::stored_weights + line * L::ld + O::unit(tile) + down;
         Quad<float> q;
         if (!inward)
-          q = part ? fetch(spare(L::square + at, part - 1)) : weights.get(0, across);
-        move_square<Precision, inward>(q, home, L::ld, stored && (inward || owns<L>()), part == 0);
+          q = transposed(part ? fetch(spare(L::square + at, part - 1)) : weights.get(down, across));
+        move_square<Precision, inward>(q, home, L::ld, stored, part == 0);
         if (inward && part)
-          store(spare(L::square + at, part - 1), q);
-        else if (inward && S::inside(tile))
-          weights.put(0, across, q);
+          store(spare(L::square + at, part - 1), transposed(q));
+        else if (inward && O::inside(tile))
+          weights.put(down, across, transposed(q));
       }
     }
     // The biases' slots follow them in shared memory.
@@ -65,24 +79,44 @@ template <class Plan, class C> struct ResidentModel {
     }
   }
 
-  // Adds one chunk's part of a layer's gradient.
-  template <class L> DK_INLINE void accumulate() {
-    using S = Share<L::k, L::n>;
+  // Adds 8 rows' part of a tile of a layer's gradient, from the thread's square of their deltas. It
+  // may run until `settle`.
+  template <class L>
+  DK_INLINE void accumulate(int tile, int row, const Quad<float> &deltas, const Inputs &inputs) {
+    constexpr int squares = Owned<L>::squares;
+    u32 r[4];
+    as_fragment(r, transposed(deltas));
+    if constexpr (C::by_groups)
+      begin_group_mmas();
+    inputs.template add<squares>(sums + L::square + tile * squares, r, row);
+    if constexpr (C::by_groups)
+      commit_group_mmas();
 #pragma unroll
-    for (int tile = 0; tile < S::tiles; tile++)
-      multiply_panels<Precision, C::by_groups, S::squares, L::k, chunk_rows>(
-          sums + L::square + tile * S::squares, on_chip(L::input), S::safe_line(tile),
-          on_chip(L::delta), S::first_column());
+    for (int i = 0; i < 2; i++)
+      bias_sums[L::vector + tile][i] += deltas[2 * i] + deltas[2 * i + 1];
+  }
+
+  // The same for a narrow layer, from the thread's square of its inputs.
+  template <class L>
+  DK_INLINE void accumulate_narrow(int tile, int row, const Quad<float> &inputs) {
+    const float *deltas = on_chip(L::delta) + panel_offset<L::n>(lane() % 4 * 2, lane() / 4);
+    u32 r[4];
+    as_fragment(r, transposed(inputs));
 #pragma unroll
-    for (int turn = 0; turn < ceil_div(L::n, units_at_once); turn++)
-      if (const int unit = own_unit(turn); unit < L::n) {
-        const float *line = on_chip(L::delta) + panel_offset<chunk_rows>(unit, lane() / 16 * 32);
-        Quad<float> total = load(line);
-#pragma unroll
-        for (int block = 1; block < 8; block++)
-          total += load(line + 32 * block);
-        bias_sums[L::vector + turn] += (total[0] + total[1]) + (total[2] + total[3]);
-      }
+    for (int j = 0; j < L::n / 8; j++) {
+      const float upper = deltas[row * L::n + 64 * j], lower = deltas[row * L::n + 64 * j + 4];
+      multiply_add<Precision>(sums[L::square + tile * L::n / 8 + j].at, r,
+                              {__float_as_uint(upper), __float_as_uint(lower)});
+      if (tile == 0)
+        bias_sums[L::vector][j] += upper + lower;
+    }
+  }
+
+  DK_INLINE void settle() {
+    if constexpr (C::by_groups) {
+      await_group_mmas<0>();
+      pin(reinterpret_cast<float (&)[4 * C::squares]>(sums));
+    }
   }
 
   DK_INLINE void request(Quad<float> (&coming)[window][slots], int square) const {
@@ -95,42 +129,52 @@ template <class Plan, class C> struct ResidentModel {
   // Returns the sum of the squares of this thread's weights, before the step.
   template <class L>
   DK_INLINE float update(Quad<float> (&coming)[window][slots], const Rates<float> &rates) {
-    using S = Share<L::k, L::n>;
+    using O = Owned<L>;
     float total = 0;
 #pragma unroll
-    for (int tile = 0; tile < S::tiles; tile++) {
-      const Squares<L::n> weights(on_chip(L::weights), S::safe_line(tile), S::column());
-      const bool inside = S::inside(tile);
+    for (int tile = 0; tile < O::tiles; tile++) {
+      const Squares<L::k> weights = O::weights(tile);
+      const bool inside = O::inside(tile);
       Quad<float> next = {};
       if (inside)
         next = weights.get(0, 0);
 #pragma unroll
-      for (int j = 0; j < S::squares; j++) {
-        const int square = L::square + tile * S::squares + j;
+      for (int j = 0; j < O::squares; j++) {
+        const int square = L::square + tile * O::squares + j;
         Quad<float> w = next, kept[slots];
-        if (inside && j + 1 < S::squares)
-          next = weights.get(0, 8 * (j + 1));
+        if (inside && j + 1 < O::squares)
+          next = weights.get(O::down * (j + 1), O::across * (j + 1));
 #pragma unroll
         for (int s = 0; s < slots; s++)
           kept[s] = coming[square % window][s];
-        const float squares = update_square<Precision, Optimizer>(w, sums[square], kept, rates);
+        const Quad<float> sum = L::is_narrow ? transposed(sums[square]) : sums[square];
+        const float squares = update_square<Precision, Optimizer>(w, sum, kept, rates);
         total += inside ? squares : 0;
         request(coming, square + window);
         sums[square] = {};
         if (inside) {
-          weights.put(0, 8 * j, w);
+          weights.put(O::down * j, O::across * j, w);
 #pragma unroll
           for (int s = 0; s < slots; s++)
             store(spare(square, s), kept[s]);
         }
       }
     }
+    return owns<L>() ? total : 0;
+  }
+
+  template <class L> DK_INLINE void update_biases(const Rates<float> &rates) {
+    using S = typename Owned<L>::S;
+    const bool odd = lane() & 1;
 #pragma unroll
-    for (int turn = 0; turn < ceil_div(L::n, units_at_once); turn++) {
-      float &part = bias_sums[L::vector + turn];
-      const float sum = part + __shfl_xor_sync(~0u, part, 16);
-      part = 0;
-      if (const int unit = own_unit(turn); unit < L::n && lane() < 16) {
+    for (int tile = 0; tile < (L::is_narrow ? 1 : S::tiles); tile++) {
+      float (&parts)[2] = bias_sums[L::vector + tile];
+      const float first = parts[0], second = parts[1];
+      float sum = (odd ? second : first) + __shfl_xor_sync(~0u, odd ? first : second, 1);
+      sum += __shfl_xor_sync(~0u, sum, 2);
+      parts[0] = parts[1] = 0;
+      const int unit = L::is_narrow ? lane() / 4 + 8 * odd : S::line(tile) + odd;
+      if (lane() % 4 < 2 && (L::is_narrow ? warp() == 0 && unit < L::n : S::leads(tile))) {
         float *bias = on_chip(L::biases) + unit, slot[slots];
 #pragma unroll
         for (int s = 0; s < slots; s++)
@@ -141,7 +185,6 @@ template <class Plan, class C> struct ResidentModel {
           bias[(1 + s) * L::n] = slot[s];
       }
     }
-    return owns<L>() ? total : 0;
   }
 
   // Takes the step, and reports its loss, of which this thread has a part, and its penalty.
@@ -152,6 +195,8 @@ template <class Plan, class C> struct ResidentModel {
 #pragma unroll
     for (int square = 0; square < window; square++)
       request(coming, square);
+    (update_biases<Layers>(rates), ...);
+    __syncthreads(); // until which others may read the weights
     float squares = 0;
     ((squares += update<Layers>(coming, rates)), ...);
     squares = warp_sum(squares), loss = warp_sum(loss);

@@ -1,6 +1,6 @@
 // The two ends of a resident model's pass: a chunk of the data's rows, and their loss.
 //
-// Four lanes share each row. The reads of global memory are made well before their values are used.
+// A warp has 8 of the rows. The reads of global memory are made well before their values are used.
 #pragma once
 #include "cuda/gather.cuh"
 #include "cuda/resident_model.cuh"
@@ -8,8 +8,14 @@
 
 namespace dk {
 
+// For the loss, four lanes share each row.
 DK_INLINE int chunk_row() { return warp() * 8 + lane() % 8; }
 DK_INLINE int row_part() { return lane() / 8; }
+
+// A row's line among the deltas. A product's result has a lane's two columns side by side, and its
+// left operand has them 4 apart. In this order, the backward product's feeds the gradient's as it
+// is.
+DK_INLINE int delta_line(int row) { return (row & ~7) + row % 4 * 2 + row / 4 % 2; }
 
 template <class T, class Combine> DK_INLINE T across_row(T value, Combine combine) {
   value = combine(value, __shfl_xor_sync(~0u, value, 8));
@@ -23,46 +29,71 @@ template <> struct SourceType<int(Source::uint8)> : Choice<true, u8, void> {};
 template <> struct SourceType<int(Source::int32)> : Choice<true, int, void> {};
 template <> struct SourceType<int(Source::int64)> : Choice<true, i64, void> {};
 
-// A thread's quads of the row `index` of the data, of which a block takes `C::k` columns.
+// Four neighbouring lanes each have a row of four columns. This gives each a column instead.
+template <class T> DK_INLINE Quad<T> turned(Quad<T> q) {
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2)
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      if (!(i & distance)) {
+        const bool later = lane() & distance;
+        const T low = q[i], high = q[i + distance];
+        const T other = __shfl_xor_sync(~0u, later ? low : high, distance);
+        q[i] = later ? other : low, q[i + distance] = later ? high : other;
+      }
+  return q;
+}
+
+// The chunk from the row `start` of a batch, of which a block takes `C::k` columns. Lanes read
+// neighbouring columns, and a quad is four rows of one.
 template <class Plan, class C> struct ChunkInput {
   using S = typename SourceType<C::source>::type;
-  static constexpr int quads = ceil_div(C::k, 16);
-  // As many as fit in 32 registers are in flight at once.
-  static constexpr int most = sizeof(S) < 8 ? 8 : 4, held = quads < most ? quads : most;
+  static constexpr int quads = 2 * ceil_div(C::k, 32);
+  // So many are in flight at once.
+  static constexpr int most = C::registers / (sizeof(S) < 8 ? 4 : 8);
+  static constexpr int held = quads < most ? quads : most;
 
   const Data &data;
-  const int index, first;
+  const Frame<Plan> frame;
+  const int start, first;
+  // The data's rows, or -1: the warp's, and the lane's for the loss.
+  Quad<int> indices[2] = {{{-1, -1, -1, -1}}, {{-1, -1, -1, -1}}};
+  int index = -1;
   Quad<S> raw[held];
 
-  DK_INLINE ChunkInput(const Data &data, int index, int rank)
-      : data(data), index(index), first(rank * C::k + 4 * row_part()) {}
-
-  DK_INLINE const S *row() const {
-    return static_cast<const S *>(data.values) + larger(index, 0) * data.row_stride;
+  DK_INLINE ChunkInput(const Data &data, const Frame<Plan> &frame, int start, int rank)
+      : data(data), frame(frame), start(start), first(rank * C::k) {
+    if (const int top = start + 8 * warp(); frame.slot < frame.count && top < Plan::rows) {
+      indices[0] = load(frame.indices() + top), indices[1] = load(frame.indices() + top + 4);
+      index = frame.indices()[start + chunk_row()];
+    }
   }
-  DK_INLINE bool inside(int quad) const { return 16 * quad + 16 <= C::k || row_part() < 2; }
+
+  DK_INLINE const S *at(int row, int column) const {
+    return static_cast<const S *>(data.values) + larger(row, 0) * data.row_stride +
+           smaller(column, C::width - 1) * (C::packed ? 1 : data.column_stride);
+  }
+  DK_INLINE int column(int quad) const { return first + quad / 2 * 32 + lane(); }
 
   DK_INLINE void prefetch() const {
     constexpr int line = 128 / sizeof(S);
-    const int begin = first - 4 * row_part(), last = smaller(begin + C::k, C::width) - 1;
 #pragma unroll
-    for (int at = 0; at < C::k + line && !C::sparse; at += 4 * line)
-      prefetch_line(row() + smaller(begin + at + row_part() * line, last) * data.column_stride);
+    for (int place = 0; place < C::k + line && !C::sparse; place += 4 * line)
+      prefetch_line(at(index, first + smaller(place + row_part() * line, C::k - 1)));
   }
 
   DK_INLINE Quad<S> read(int quad) const {
-    const int column = first + 16 * quad;
-    Quad<S> q;
+    const Quad<int> &rows = indices[quad % 2];
     if constexpr (C::sparse) {
-      q = read_sparse(data, static_cast<const S *>(data.values), larger(index, 0), column);
-    } else if constexpr (C::aligned) {
-      q = load(row() + smaller(column, C::width - 4));
+      const int row = larger(pick(rows.at, lane() % 4), 0);
+      return turned(read_sparse(data, static_cast<const S *>(data.values), row, column(quad) & ~3));
     } else {
+      Quad<S> q;
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        q[i] = row()[smaller(column + i, C::width - 1) * (C::packed ? 1 : data.column_stride)];
+        q[i] = *at(rows[i], column(quad));
+      return q;
     }
-    return q;
   }
 
   DK_INLINE void request() {
@@ -71,32 +102,39 @@ template <class Plan, class C> struct ChunkInput {
       raw[quad] = read(quad);
   }
 
-  // `start` is the chunk's first row in the batch of `frame`.
-  template <bool scaled> DK_INLINE void place(const Frame<Plan> &frame, int start) {
-    float *panel = on_chip(C::panel) + panel_offset<C::k>(chunk_row(), 4 * row_part());
+  template <bool scaled> DK_INLINE void place(float *panel) {
+    panel += panel_offset<chunk_rows>(lane(), 8 * warp());
     Dropout<float> dropout;
     if constexpr (C::site >= 0)
       dropout = frame.dropout(C::site);
 #pragma unroll
     for (int quad = 0; quad < quads; quad++) {
-      const int column = first + 16 * quad;
-      Words draws;
-      if constexpr (C::site >= 0)
-        draws = dropout.draws(start + chunk_row(), column / 4);
+      Quad<u32> draws;
+      if constexpr (C::site >= 0) {
+        const int row = start + 8 * warp() + quad % 2 * 4 + lane() % 4;
+        const Words own = dropout.draws(row, column(quad) / 4);
+        draws = turned(Quad<u32>{{own.at[0], own.at[1], own.at[2], own.at[3]}});
+      }
       Quad<float> q;
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const S value = raw[quad % held][i];
-        q[i] = scaled ? data.scaled<float>(value, smaller(column + i, C::width - 1)) : float(value);
-        q[i] = index >= 0 && column + i < C::width ? q[i] : 0;
+        q[i] =
+            scaled ? data.scaled<float>(value, smaller(column(quad), C::width - 1)) : float(value);
+        q[i] = indices[quad % 2][i] >= 0 && column(quad) < C::width ? q[i] : 0;
         if constexpr (C::site >= 0)
-          q[i] *= dropout.factor(draws.at[i]);
+          q[i] *= dropout.factor(draws[i]);
       }
       if (quad + held < quads)
         raw[quad % held] = read(quad + held);
-      if (inside(quad))
-        store(panel + 128 * quad, as_operand<typename Plan::Precision>(q));
+      if (quad / 2 * 32 + 32 <= C::k || lane() < C::k % 32)
+        store(panel + quad / 2 * 32 * chunk_rows + quad % 2 * 32,
+              as_operand<typename Plan::Precision>(q));
     }
+  }
+  DK_INLINE void place(float *panel) {
+    if (frame.slot < frame.count)
+      data.shift ? place<true>(panel) : place<false>(panel);
   }
 };
 
@@ -125,12 +163,18 @@ template <class Plan, class C, class L> struct ChunkLoss {
     return Loss::takes_labels ? column == label : targets[smaller(column, L::width - 1)];
   }
 
+  // Each warp group made a part of a narrow layer's.
+  static DK_INLINE float score_at(int offset) {
+    const float *own = on_chip(L::output) + offset;
+    return L::is_narrow ? own[0] + own[chunk_rows * L::n] : own[0];
+  }
+
   // Calls f(pair, i, column, whether that is a real one, its score), with no branch.
   template <class F> static DK_INLINE void each(F f) {
-    const float *own = on_chip(L::output) + panel_offset<L::n>(chunk_row(), 2 * row_part());
+    const int own = panel_offset<L::n>(chunk_row(), 2 * row_part());
 #pragma unroll(unrolled)
     for (int pair = 0; pair < pairs; pair++) {
-      const float scores[2] = {own[64 * pair], own[64 * pair + 1]};
+      const float scores[2] = {score_at(own + 64 * pair), score_at(own + 64 * pair + 1)};
 #pragma unroll
       for (int i = 0; i < 2; i++) {
         const int column = 8 * pair + 2 * row_part() + i;
@@ -143,7 +187,7 @@ template <class Plan, class C, class L> struct ChunkLoss {
   DK_INLINE float apply(float smoothing) const {
     float top = 0, log_sum = 0, loss = 0;
     if constexpr (Loss::normalises) {
-      top = on_chip(L::output)[panel_offset<L::n>(chunk_row(), 0)];
+      top = score_at(panel_offset<L::n>(chunk_row(), 0));
       each([&](int, int, int, bool real, float z) { top = real ? larger(top, z) : top; });
       top = across_row(top, [](float a, float b) { return larger(a, b); });
       each([&](int, int, int, bool real, float z) {
@@ -153,17 +197,17 @@ template <class Plan, class C, class L> struct ChunkLoss {
       log_sum = log(across_row(log_sum, [](float a, float b) { return a + b; }));
     }
     const float share = float(weight);
-    float *deltas = on_chip(L::delta) + panel_offset<chunk_rows>(2 * row_part(), chunk_row());
+    float *deltas = on_chip(L::delta) + panel_offset<L::n>(delta_line(chunk_row()), 2 * row_part());
     each([&](int pair, int i, int column, bool real, float z) {
       const float y = pair || Loss::takes_labels ? target(column) : first_targets[i];
       const float score = z - top - log_sum, wanted = Loss::target(y, smoothing, L::width);
       const bool counts = real && share != 0;
       loss += choose(counts, Loss::value(score, wanted), 0.0f);
       const Quad<float> delta = {{choose(counts, (Loss::mean(score) - wanted) * share, 0.0f)}};
-      deltas[8 * chunk_rows * pair + 4 * i] = as_operand<typename Plan::Precision>(delta)[0];
+      deltas[64 * pair + i] = as_operand<typename Plan::Precision>(delta)[0];
     });
     if constexpr (8 * pairs < L::n)
-      deltas[8 * chunk_rows * pairs] = deltas[8 * chunk_rows * pairs + 4] = 0;
+      deltas[64 * pairs] = deltas[64 * pairs + 1] = 0;
     return loss * share;
   }
 };

@@ -42,20 +42,14 @@ template <class Plan, class C> struct SpreadRows {
   }
 
   DK_INLINE void activate(const EpilogueOf<Plan, C> &epilogue, Quad<float> (&slopes)[quads]) const {
-    const bool odd = lane() & 1;
 #pragma unroll
     for (int quad = 0; quad < quads; quad++) {
       const int at = 4 * smaller(32 * quad + lane(), C::units - 1), unit = own_unit(quad);
-      Quad<float> square = load(Net::inbox(0, warp()) + at), sum;
+      Quad<float> square = load(Net::inbox(0, warp()) + at);
 #pragma unroll
       for (int from = 1; from < Net::ranks; from++)
         square += load(Net::inbox(from, warp()) + at);
-#pragma unroll
-      for (int i = 0; i < 2; i++) {
-        const float upper = square[i], lower = square[2 + i];
-        const float other = __shfl_xor_sync(~0u, odd ? upper : lower, 1);
-        sum[i] = odd ? other : upper, sum[2 + i] = odd ? lower : other;
-      }
+      const Quad<float> sum = swap_pairs(square.at);
       if (unit < C::units) {
         auto made = epilogue.apply(batch_row(own_row()), net.first_unit + unit, sum,
                                    load(Top::hidden_biases() + unit));

@@ -32,7 +32,7 @@ struct Adam {
   template <class T> static DK_INLINE T change(T gradient, T *slot, const Rates<T> &r) {
     slot[0] = r.beta_1 * slot[0] + r.rest_1 * gradient;
     slot[1] = r.beta_2 * slot[1] + r.rest_2 * gradient * gradient;
-    return -r.size * slot[0] / (sqrt(slot[1]) + r.epsilon);
+    return over_root(-r.size * slot[0], sqrt(slot[1]) + r.epsilon);
   }
 };
 
@@ -40,7 +40,7 @@ struct Rmsprop {
   static constexpr int slots = 1;
   template <class T> static DK_INLINE T change(T gradient, T *slot, const Rates<T> &r) {
     slot[0] = r.beta_2 * slot[0] + r.rest_2 * gradient * gradient;
-    return -r.size * gradient / (sqrt(slot[0]) + r.epsilon);
+    return over_root(-r.size * gradient, sqrt(slot[0]) + r.epsilon);
   }
 };
 

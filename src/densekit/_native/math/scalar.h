@@ -31,6 +31,12 @@ template <class T> DK_INLINE T larger(T a, T b) { return choose(a < b, b, a); }
 template <class T> DK_INLINE T smaller(T a, T b) { return choose(b < a, b, a); }
 template <class T> DK_INLINE T sigmoid(T z) { return T(1) / (T(1) + exp(-z)); }
 
+// For a divisor that is at most a root, and so needs no care on the GPU for a float's largest.
+template <class T> DK_INLINE T over_root(T a, T b) { return a / b; }
+#ifdef __CUDA_ARCH__
+DK_INLINE float over_root(float a, float b) { return __fdividef(a, b); }
+#endif
+
 // For a function of two numbers that cannot do without branches.
 template <class F, class T> DK_INLINE T lane_by_lane(F f, T a, T b) { return T(f(a, b)); }
 

@@ -37,11 +37,11 @@ class Library(ABC):
 
     @abstractmethod
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any], ordinal: int) -> Any:
-        """A new array. Its memory may be in use until `wait` returns."""
+        """A new array. Its memory may be in use until the `stream` has been waited for."""
 
     @abstractmethod
-    def wait(self, ordinal: int) -> None:
-        """Waits for the library's current stream."""
+    def stream(self, ordinal: int) -> int:
+        """The library's current one."""
 
     @abstractmethod
     def bind(self, program: Program) -> Call: ...
@@ -68,8 +68,8 @@ class Torch(Library):
         except torch.cuda.OutOfMemoryError as error:
             raise MemoryError(f"There is no room for the results: {error}") from error
 
-    def wait(self, ordinal: int) -> None:
-        self._module.cuda.current_stream(ordinal).synchronize()
+    def stream(self, ordinal: int) -> int:
+        return int(self._shortcuts[1](ordinal))
 
     def bind(self, program: Program) -> Call:
         torch, ordinal, shape = self._module, program.ordinal, program.shape
@@ -128,9 +128,8 @@ class CuPy(Library):
         with self._module.cuda.Device(ordinal):
             return self._module.empty(shape, dtype)
 
-    def wait(self, ordinal: int) -> None:
-        with self._module.cuda.Device(ordinal):
-            self._module.cuda.get_current_stream().synchronize()
+    def stream(self, ordinal: int) -> int:
+        return int(self._module.cuda.get_current_stream(ordinal).ptr)
 
     def bind(self, program: Program) -> Call:
         cupy, ordinal, dtype = self._module, program.ordinal, np.dtype(program.dtype)
