@@ -147,6 +147,7 @@ inline u32 round_off(float value, int bits) {
   return (word + (1u << (bits - 1)) - 1 + (word >> bits & 1)) >> bits << bits;
 }
 inline u32 round_to_tf32(float value) { return round_off(value, 13); }
+inline float rough_tanh(float value) { return __uint_as_float(round_off(tanhf(value), 13)); }
 inline u32 round_to_bf16_pair(float low, float high) {
   return round_off(low, 16) >> 16 | round_off(high, 16);
 }

@@ -29,8 +29,11 @@ if TYPE_CHECKING:
 
 #: The rows that each lane scores at a time, and the most that all lanes' scores take at once.
 _SCORING_BATCH, _SCORES_BYTES = 512, 64 << 20
-#: Two rounds can be under way when Ctrl-C comes. A round's steps, of all lanes, take host memory.
-_ROUND_SECONDS, _ROUND_STEPS = 0.25, 1 << 20
+#: Two rounds can be under way when Ctrl-C comes.
+_ROUND_SECONDS = 0.25
+#: The GPU waits while the host works on the first round's steps, of all lanes, and on the last's.
+#: But each lane's part of a round has a cost of its own.
+_ROUND_STEPS, _LANE_STEPS = 1 << 17, 1024
 
 
 @final
@@ -74,7 +77,8 @@ class Lanes(Places):
         plan, resident = self.plan, self._training.schedule.resident
         flops = (3 if resident else 0.6) * self.engine.flops_per_second * _ROUND_SECONDS
         steps = int(flops / (plan.flops_per_row * (plan.batch + 30) * self.count))
-        return max(1, min(steps, _ROUND_STEPS // self.count, super().most_steps))
+        brief = max(_LANE_STEPS, _ROUND_STEPS // self.count)
+        return max(1, min(steps, brief, super().most_steps))
 
     def write(self, place: int, state: State) -> None:
         self._state.write(place, state)

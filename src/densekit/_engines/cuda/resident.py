@@ -27,6 +27,7 @@ class Input(jobs.Config):
     site: int
     #: What a thread can give to values that are on their way.
     registers: int
+    panel: int = 0
 
 
 @dataclass(kw_only=True)
@@ -53,6 +54,7 @@ class Layer(jobs.Config):
     ld: int
     weights: int = 0
     biases: int = 0
+    input: int = 0
     output: int = 0
     delta: int = 0
     #: Negative if its outputs give them. If they are not on the chip, it counts the arena's bytes.
@@ -74,11 +76,10 @@ class Resident(jobs.Job):
     squares: int
     vectors: int
     step_ns: int
-    #: Chunks take turns in two places, if there is room.
-    panel: int = 0
-    other_panel: int = 0
     data: int = 0
     data_floats: int = _DATA_FLOATS
+    rates: int = 0
+    indices: int = 0
     #: Where a cluster's blocks receive each other's sums, and count them.
     exchange: int = 0
     tallies: int = 0
@@ -186,18 +187,20 @@ def _lay_out(job: Resident, arena: Arena) -> bool:
     """Gives every matrix its place. False if shared memory is too small."""
     floor, layers, room = Floor(), job.layers, arena.target.shared_bytes
     slots, depth = OPTIMIZERS[job.optimizer].slots, len(layers)
-    job.data = floor.take(_DATA_FLOATS)
+    job.data, job.rates = floor.take(_DATA_FLOATS), floor.take(_DATA_FLOATS)
+    job.indices = floor.take(2 * CHUNK)
     for layer in layers:
         layer.weights, layer.biases = (
             floor.take(layer.k * layer.n),
             floor.take((1 + slots) * layer.n),
         )
-    job.panel = job.other_panel = floor.take(CHUNK * layers[0].k)
+    below = job.input.panel = floor.take(CHUNK * layers[0].k)
     # Phase i makes layer i's outputs, phase `depth` the last deltas, and each later one the deltas
     # and the gradient of a layer below. The first layer's deltas stay in registers.
     for i, layer in enumerate(layers):
         size = CHUNK * layer.n * (1 + layer.is_narrow)
-        layer.output = floor.take(size, i - layer.is_narrow, 2 * depth - i - 1)
+        layer.input, layer.output = below, floor.take(size, i - layer.is_narrow, 2 * depth - i - 1)
+        below = layer.output
     for i, layer in sorted(enumerate(layers), key=lambda entry: -entry[1].n):
         if i or layer.is_last:
             layer.delta = floor.take(CHUNK * layer.n, 2 * depth - i - 1, 2 * depth - i)
@@ -215,8 +218,5 @@ def _lay_out(job: Resident, arena: Arena) -> bool:
                 floor.taken.pop()
                 layer.slopes = arena.reserve(4 * job.blocks * CHUNK * layer.n)
     job.shared_bytes = floor.size
-    other = floor.take(CHUNK * layers[0].k)
-    if floor.size <= room:
-        job.other_panel, job.shared_bytes = other, floor.size
     job.spare = arena.reserve(16 * THREADS * job.blocks * job.squares * slots)
     return True

@@ -11,7 +11,7 @@
 namespace dk {
 
 // What the kernels of one step need to know, worked out before the first of them starts.
-template <class Real> struct Step {
+template <class Real> struct alignas(16) Step {
   Rates<Real> rates;
   Real max_norm, label_smoothing;
   i64 index, start; // the step's place in the task, and its first row's place in the order

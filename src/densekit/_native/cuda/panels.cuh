@@ -144,14 +144,22 @@ template <class Precision, bool by_groups, int k> struct RightPanel {
 };
 
 // Adds to a thread's `squares` of c: from line `line` of the panel a, which is `m` wide, and from
-// the warp group's line `column` of b, which is `k` wide. It ends the group's earlier products too.
+// the warp group's line `column` of b, which is `k` wide.
 template <class Precision, bool by_groups, int squares, int m, int k>
 DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *b, int column) {
   const Squares<m, 4> left(a, lane() % 4, line);
   const RightPanel<Precision, by_groups, k> right(b, column);
   if constexpr (by_groups) {
-    // While one set of fragments is multiplied, the next is loaded.
-    constexpr int set = 4;
+    // A product holds up the warp that issues it, so each set of fragments is loaded a set early.
+    constexpr int set = 2;
+    Quad<float> coming[set] = {};
+    const auto request = [&](int first) {
+#pragma unroll
+      for (int i = 0; i < set; i++)
+        if (first + 8 * i < k)
+          coming[i] = left.get(first + 8 * i, 0);
+    };
+    request(0);
 #pragma unroll
     for (int first = 0; first < k; first += 8 * set) {
       u32 r[set][4];
@@ -159,8 +167,8 @@ DK_INLINE void multiply_panels(Quad<float> *c, float *a, int line, const float *
         await_group_mmas<1>();
 #pragma unroll
       for (int i = 0; i < set; i++)
-        if (first + 8 * i < k)
-          as_fragment(r[i], left.get(first + 8 * i, 0));
+        as_fragment(r[i], coming[i]);
+      request(first + 8 * set);
       if (first == 0)
         pin(reinterpret_cast<float (&)[4 * squares]>(*c));
       begin_group_mmas();

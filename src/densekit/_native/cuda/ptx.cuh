@@ -142,6 +142,12 @@ DK_INLINE float rectified(float value) {
   return value;
 }
 
+// Within 2^-11 of the value, as a rounding to TF32 is, in one instruction.
+DK_INLINE float rough_tanh(float value) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // What follows needs sm_90: the first part a cluster, and the second sm_90a.
 
 // A barrier for the cluster's threads. It orders no memory, which would cost a microsecond.

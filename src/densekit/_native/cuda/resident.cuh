@@ -12,7 +12,8 @@ namespace dk {
 template <class Plan, class C> struct Resident {
   using Precision = typename Plan::Precision;
   using Model = ResidentModel<Plan, C>;
-  using Input = ChunkInput<Plan, typename C::Input>;
+  using Rows = ChunkRows<C>;
+  using Input = ChunkInput<Plan, typename C::Input, Rows>;
   using Head = ChunkLoss<Plan, C, typename C::Last>;
   using Cluster = ResidentCluster<C>;
 
@@ -22,45 +23,30 @@ template <class Plan, class C> struct Resident {
     __syncthreads();
   }
 
-  // One chunk's way through the model.
-  struct Pass {
-    Model &model;
-    Cluster &cluster;
-    const Frame<Plan> frame;
-    const int start;
-    const Head &head;
-    const float smoothing;
-    float &loss;
-    Input &next;
-
-    DK_INLINE void take_loss() {
+  // One chunk's way up from `L` and down again. That layer's gradient is then still being added up.
+  // `at_top` makes the last layer's deltas, and `at_bottom` comes before the first's.
+  template <class L, class... Rest, class F, class G>
+  static DK_INLINE void pass(List<L, Rest...>, Model &model, Cluster &cluster,
+                             const Frame<Plan> &frame, int start, F at_top, G at_bottom) {
+    ResidentForward<Plan, C, L>{frame, cluster, start}.run();
+    if constexpr (L::is_last || L::folds) {
       __syncthreads();
-      loss += head.apply(smoothing);
+      at_top();
       publish();
-    }
-
-    // Up from `L` and down again. Its gradient is then still being added up.
-    template <class L, class... Rest> DK_INLINE void through(List<L, Rest...>, float *input) {
-      ResidentForward<Plan, C, L>{frame, cluster, input, start}.run();
-      if constexpr (L::is_first)
-        next.prefetch();
-      if constexpr (L::is_last || L::folds) {
-        take_loss();
-      } else {
+    } else {
+      publish();
+      pass(List<Rest...>{}, model, cluster, frame, start, at_top, at_bottom);
+      if constexpr (sizeof...(Rest) > 1)
         publish();
-        through(List<Rest...>{}, on_chip(L::output));
-        if constexpr (sizeof...(Rest) > 1)
-          publish();
-      }
-      if constexpr (L::is_first)
-        next.request();
-      ResidentBackward<Plan, C, L> backward(model, input);
-      if constexpr (L::is_last)
-        backward.from_loss();
-      else
-        backward.template from<decltype(first_of(List<Rest...>{}))>();
     }
-  };
+    if constexpr (L::is_first)
+      at_bottom();
+    ResidentBackward<Plan, C, L> backward(model);
+    if constexpr (L::is_last)
+      backward.from_loss();
+    else
+      backward.template from<decltype(first_of(List<Rest...>{}))>();
+  }
   template <class L, class... Rest> static L first_of(List<L, Rest...>);
 
   template <class... Layers>
@@ -78,35 +64,48 @@ template <class Plan, class C> struct Resident {
     const float smoothing = frame.step().label_smoothing;
     // Only the last batch can be short.
     const int full = frame.step().rows, last = frame.later(frame.count - 1).step().rows;
-    Input first(data, frame, 0, rank);
+    const auto after = [&](const Rows &rows) -> Rows {
+      const bool ends = rows.start + chunk_rows >= (rows.slot + 1 < frame.count ? full : last);
+      return {rows.slot + ends, ends ? 0 : rows.start + chunk_rows, !rows.side};
+    };
+    Rows rows = {};
+    rows.request(frame), after(rows).request(frame);
+    await_copies<0>();
+    __syncwarp();
+    Input first(data, rows, rank);
     first.request();
-    first.place(on_chip(C::panel));
-    int index = first.index, panel = C::panel;
+    first.place(frame);
+    Head head(data, rows.index());
     // Models that all updated at one moment would queue for the L2 cache, so they start apart.
     if (Plan::lane_bytes && frame.count >= 32)
       for (int turn = 0; turn < blockIdx.y % 8; turn++)
         pause(C::step_ns / 8);
     float loss = 0;
 #pragma unroll 1
-    for (int slot = 0, start = 0; slot < frame.count;) {
-      const bool ends = start + chunk_rows >= (slot + 1 < frame.count ? full : last);
-      const int next_slot = slot + ends, next_start = ends ? 0 : start + chunk_rows;
-      publish(); // which would wait for the loads below, if it came after them
-      const Head head(data, index);
-      Input next(data, frame.later(next_slot), next_start, rank);
-      Pass{model, cluster, frame.later(slot), start, head, smoothing, loss, next}.through(
-          layers, on_chip(panel));
-      if constexpr (C::panel == C::other_panel) {
-        model.settle();
-        __syncthreads();
-      }
-      cluster.invite();
-      index = next.index, panel ^= C::panel ^ C::other_panel;
-      next.place(on_chip(panel));
+    while (rows.slot < frame.count) {
+      const Frame<Plan> now = frame.later(rows.slot);
+      Input next(data, after(rows), rank);
+      const bool ends = next.rows.slot > rows.slot;
+      publish();
+      next.prefetch();
+      const auto at_top = [&] { loss += head.apply(smoothing); };
+      // `publish` waits for loads, so all are made where the next is furthest off.
+      const auto at_bottom = [&] {
+        head = Head(data, next.rows.index());
+        next.request();
+        if (ends)
+          Model::request_rates(now);
+        after(next.rows).request(frame);
+      };
+      pass(layers, model, cluster, now, rows.start, at_top, at_bottom);
       model.settle();
+      __syncthreads();
+      cluster.invite();
+      next.place(frame);
+      await_copies<0>();
+      rows = next.rows;
       if (ends)
-        model.step(layers, frame.later(slot), loss), loss = 0;
-      slot = next_slot, start = next_start;
+        model.step(layers, now, loss), loss = 0;
     }
     __syncthreads();
     (model.template move<Layers, false>(), ...);

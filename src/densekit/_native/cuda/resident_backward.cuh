@@ -15,8 +15,8 @@ template <class Plan, class C, class L> struct ResidentBackward {
   Model &model;
   const typename Model::Inputs inputs;
 
-  DK_INLINE ResidentBackward(Model &model, const float *input)
-      : model(model), inputs(input, S::first_column()) {}
+  DK_INLINE explicit ResidentBackward(Model &model)
+      : model(model), inputs(on_chip(L::input), S::first_column()) {}
 
   // The thread's two units of a panel like the outputs', in the rows of its deltas from `row`.
   template <bool is_on_chip>
@@ -56,29 +56,38 @@ template <class Plan, class C, class L> struct ResidentBackward {
   }
 
   template <class Above> DK_INLINE void from() {
-    constexpr bool stored = L::slopes >= 0;
+    constexpr bool stored = L::slopes >= 0, readable = !stored || L::slopes_on_chip;
+    constexpr int squares = chunk_rows / 8;
+    const float *gates = stored ? kept_slopes<L>(model.frame, model.rank) : on_chip(L::output);
 #pragma unroll
     for (int tile = 0; tile < S::tiles; tile++) {
       model.settle();
-      Quad<float> c[chunk_rows / 8] = {};
-      multiply_panels<Precision, C::by_groups, chunk_rows / 8, L::n, Above::n>(
+      // A product holds up the warp that issues it, so the gates are loaded ahead.
+      constexpr int ahead = L::folds && !stored ? squares : 1;
+      Quad<float> gate[squares], c[squares] = {};
+      const auto request = [&](int j) {
+        if (j < squares)
+          gate[j] = beside<readable>(gates, tile, 8 * j);
+      };
+#pragma unroll
+      for (int j = 0; j < ahead; j++)
+        request(j);
+      if constexpr (L::folds)
+        model.template accumulate_narrow<Above>(tile, [&](int j) {
+          return stored ? beside<true>(on_chip(L::output), tile, 8 * j) : gate[j];
+        });
+      multiply_panels<Precision, C::by_groups, squares, L::n, Above::n>(
           c, on_chip(Above::weights), S::safe_line(tile), on_chip(Above::delta), 0);
 #pragma unroll
-      for (int row = 0; row < chunk_rows; row += 8) {
-        Quad<float> gate, &delta = c[row / 8];
-        if constexpr (L::folds || !stored)
-          gate = beside<true>(on_chip(L::output), tile, row);
-        if constexpr (L::folds)
-          model.template accumulate_narrow<Above>(tile, row, gate);
-        if constexpr (stored)
-          gate = beside<L::slopes_on_chip>(kept_slopes<L>(model.frame, model.rank), tile, row);
+      for (int j = 0; j < squares; j++) {
+        request(j + ahead);
 #pragma unroll
         for (int i = 0; i < 4; i++)
-          delta[i] *= stored ? gate[i] : L::Activation::slope(gate[i]);
-        delta = as_operand<Precision>(delta);
-        model.template accumulate<L>(tile, row, delta, inputs);
+          c[j][i] *= stored ? gate[j][i] : L::Activation::slope(gate[j][i]);
+        c[j] = as_operand<Precision>(c[j]);
         if (!L::is_first && S::leads(tile))
-          deltas(tile).put(row, 0, transposed(delta));
+          deltas(tile).put(8 * j, 0, transposed(c[j]));
+        model.template accumulate<L>(tile, 8 * j, c[j], inputs);
       }
     }
   }

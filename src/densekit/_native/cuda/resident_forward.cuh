@@ -19,12 +19,14 @@ template <class Plan, class C, class L> struct ResidentForward {
 
   const Frame<Plan> &frame;
   ResidentCluster<C> &cluster;
-  float *const input;
   const int start;
   // If it `folds`, the narrow layer above is applied to the outputs while they are in registers.
   Quad<float> scores[L::folds ? Last::n / 8 : 1] = {};
 
   static DK_INLINE float activated(Relu, float z) { return rectified(z); }
+  static DK_INLINE float activated(Tanh, float z) {
+    return Precision::rounds ? rough_tanh(z) : Tanh::value(z);
+  }
   template <class Other> static DK_INLINE float activated(Other, float z) {
     return Other::value(z);
   }
@@ -70,7 +72,7 @@ template <class Plan, class C, class L> struct ResidentForward {
     for (int i = 0; i < 4; i++) {
       const float z = sums[i], value = activated(Activation{}, z);
       // Padding stays zero, so that the padded weights above it get no gradient.
-      const bool real = L::width == L::n || unit + down + i / 2 < L::width;
+      const bool real = L::n / 2 + down + 8 <= L::width || unit + down + i / 2 < L::width;
       out[i] = real ? value * factor[i] : 0;
       slope[i] = Activation::slope(Activation::slope_from_output ? value : z) * factor[i];
     }
@@ -91,7 +93,7 @@ template <class Plan, class C, class L> struct ResidentForward {
     for (int j = 0; j < squares; j++)
       c[j] = biases(on_chip(L::biases) + S::column() + 8 * (done + j), !exchanges || !cluster.rank);
     multiply_panels<Precision, C::by_groups, squares, chunk_rows, L::k>(
-        c, input, S::line(0), on_chip(L::weights), S::first_column() + 8 * done);
+        c, on_chip(L::input), S::line(0), on_chip(L::weights), S::first_column() + 8 * done);
     if constexpr (exchanges)
       cluster.template add_up<L, S>(c, Plan::rows - start);
 #pragma unroll

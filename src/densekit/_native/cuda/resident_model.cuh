@@ -30,7 +30,7 @@ template <class Plan, class C> struct ResidentModel {
   using Inputs = RightPanel<Precision, C::by_groups, chunk_rows>;
   static constexpr int slots = Optimizer::slots;
   // So many squares' slots are on their way from memory while one is updated.
-  static constexpr int window = C::squares < 8 ? C::squares : 8;
+  static constexpr int window = C::squares < 4 ? C::squares : 4;
 
   const Frame<Plan> &frame;
   const int rank;
@@ -96,19 +96,22 @@ template <class Plan, class C> struct ResidentModel {
       bias_sums[L::vector + tile][i] += deltas[2 * i] + deltas[2 * i + 1];
   }
 
-  // The same for a narrow layer, from the thread's square of its inputs.
-  template <class L>
-  DK_INLINE void accumulate_narrow(int tile, int row, const Quad<float> &inputs) {
+  // All the rows' part for a narrow layer. `inputs(j)` is the thread's square of the j-th 8 rows.
+  template <class L, class F> DK_INLINE void accumulate_narrow(int tile, F inputs) {
+    constexpr int squares = Owned<L>::squares;
     const float *deltas = on_chip(L::delta) + panel_offset<L::n>(lane() % 4 * 2, lane() / 4);
-    u32 r[4];
-    as_fragment(r, transposed(inputs));
+    Quad<float> *own = sums + L::square + tile * squares;
 #pragma unroll
-    for (int j = 0; j < L::n / 8; j++) {
-      const float upper = deltas[row * L::n + 64 * j], lower = deltas[row * L::n + 64 * j + 4];
-      multiply_add<Precision>(sums[L::square + tile * L::n / 8 + j].at, r,
-                              {__float_as_uint(upper), __float_as_uint(lower)});
-      if (tile == 0)
-        bias_sums[L::vector][j] += upper + lower;
+    for (int j = 0; j < chunk_rows / 8; j++, deltas += 8 * L::n) {
+      u32 r[4];
+      as_fragment(r, transposed(inputs(j)));
+#pragma unroll
+      for (int i = 0; i < squares; i++) {
+        const float upper = deltas[64 * i], lower = deltas[64 * i + 4];
+        multiply_add<Precision>(own[i].at, r, {__float_as_uint(upper), __float_as_uint(lower)});
+        if (tile == 0)
+          bias_sums[L::vector][i] += upper + lower;
+      }
     }
   }
 
@@ -187,16 +190,22 @@ template <class Plan, class C> struct ResidentModel {
     }
   }
 
+  static DK_INLINE void request_rates(const Frame<Plan> &now) {
+    if (threadIdx.x < ceil_div(sizeof(Rates<float>), 16))
+      copy_async_16(on_chip(C::rates) + 4 * threadIdx.x,
+                    reinterpret_cast<const char *>(&now.step().rates) + 16 * threadIdx.x);
+  }
+
   // Takes the step, and reports its loss, of which this thread has a part, and its penalty.
   template <class... Layers>
   DK_INLINE void step(List<Layers...>, const Frame<Plan> &now, float loss) {
-    const Rates<float> rates = now.step().rates;
     Quad<float> coming[window][slots];
 #pragma unroll
     for (int square = 0; square < window; square++)
       request(coming, square);
+    __syncthreads();
+    const Rates<float> rates = *reinterpret_cast<const Rates<float> *>(on_chip(C::rates));
     (update_biases<Layers>(rates), ...);
-    __syncthreads(); // until which others may read the weights
     float squares = 0;
     ((squares += update<Layers>(coming, rates)), ...);
     squares = warp_sum(squares), loss = warp_sum(loss);

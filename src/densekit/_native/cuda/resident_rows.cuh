@@ -44,9 +44,31 @@ template <class T> DK_INLINE Quad<T> turned(Quad<T> q) {
   return q;
 }
 
-// The chunk from the row `start` of a batch, of which a block takes `C::k` columns. Lanes read
+// Which of the data's rows a warp has in a chunk, or -1. They come by way of shared memory, since
+// the compiler puts loads into registers off until they hold up the features' own.
+template <class C> struct ChunkRows {
+  int slot, start; // its step, and its first row in that batch
+  int side;        // chunks take turns in two places
+
+  DK_INLINE int *indices() const {
+    return reinterpret_cast<int *>(on_chip(C::indices)) + side * chunk_rows + 8 * warp();
+  }
+  DK_INLINE int index() const { return indices()[lane() % 8]; }
+
+  // They have come after `await_copies` and a barrier.
+  template <class Plan> DK_INLINE void request(const Frame<Plan> &graph) const {
+    const int top = start + 8 * warp();
+    if (lane() < 2 && slot < graph.count && top < Plan::rows)
+      copy_async_16(indices() + 4 * lane(), graph.later(slot).indices() + top + 4 * lane());
+    else if (lane() < 2)
+      store(indices() + 4 * lane(), {{-1, -1, -1, -1}});
+    commit_copies();
+  }
+};
+
+// A chunk's features, of which a block takes `C::k` columns. Lanes read
 // neighbouring columns, and a quad is four rows of one.
-template <class Plan, class C> struct ChunkInput {
+template <class Plan, class C, class Rows> struct ChunkInput {
   using S = typename SourceType<C::source>::type;
   static constexpr int quads = 2 * ceil_div(C::k, 32);
   // So many are in flight at once.
@@ -54,24 +76,22 @@ template <class Plan, class C> struct ChunkInput {
   static constexpr int held = quads < most ? quads : most;
 
   const Data &data;
-  const Frame<Plan> frame;
-  const int start, first;
-  // The data's rows, or -1: the warp's, and the lane's for the loss.
-  Quad<int> indices[2] = {{{-1, -1, -1, -1}}, {{-1, -1, -1, -1}}};
-  int index = -1;
+  const Rows rows;
+  const int first;
   Quad<S> raw[held];
 
-  DK_INLINE ChunkInput(const Data &data, const Frame<Plan> &frame, int start, int rank)
-      : data(data), frame(frame), start(start), first(rank * C::k) {
-    if (const int top = start + 8 * warp(); frame.slot < frame.count && top < Plan::rows) {
-      indices[0] = load(frame.indices() + top), indices[1] = load(frame.indices() + top + 4);
-      index = frame.indices()[start + chunk_row()];
-    }
-  }
+  DK_INLINE ChunkInput(const Data &data, const Rows &rows, int rank)
+      : data(data), rows(rows), first(rank * C::k) {}
 
-  DK_INLINE const S *at(int row, int column) const {
-    return static_cast<const S *>(data.values) + larger(row, 0) * data.row_stride +
-           smaller(column, C::width - 1) * (C::packed ? 1 : data.column_stride);
+  DK_INLINE const S *top_of(int column) const {
+    const S *top = static_cast<const S *>(data.values) +
+                   smaller(column, C::width - 1) * (C::packed ? 1 : data.column_stride);
+    pin(top); // and so each row's address takes one instruction
+    return top;
+  }
+  DK_INLINE const S *below(const S *top, int row) const {
+    const u32 down = larger(row, 0);
+    return C::packed ? top + u64(down) * C::width : top + down * data.row_stride;
   }
   DK_INLINE int column(int quad) const { return first + quad / 2 * 32 + lane(); }
 
@@ -79,19 +99,22 @@ template <class Plan, class C> struct ChunkInput {
     constexpr int line = 128 / sizeof(S);
 #pragma unroll
     for (int place = 0; place < C::k + line && !C::sparse; place += 4 * line)
-      prefetch_line(at(index, first + smaller(place + row_part() * line, C::k - 1)));
+      prefetch_line(
+          below(top_of(first + smaller(place + row_part() * line, C::k - 1)), rows.index()));
   }
 
   DK_INLINE Quad<S> read(int quad) const {
-    const Quad<int> &rows = indices[quad % 2];
+    const int *indices = rows.indices() + quad % 2 * 4;
     if constexpr (C::sparse) {
-      const int row = larger(pick(rows.at, lane() % 4), 0);
+      const int row = larger(indices[lane() % 4], 0);
       return turned(read_sparse(data, static_cast<const S *>(data.values), row, column(quad) & ~3));
     } else {
+      const Quad<int> four = load(indices);
+      const S *top = top_of(column(quad));
       Quad<S> q;
 #pragma unroll
       for (int i = 0; i < 4; i++)
-        q[i] = *at(rows[i], column(quad));
+        q[i] = *below(top, four[i]);
       return q;
     }
   }
@@ -102,16 +125,17 @@ template <class Plan, class C> struct ChunkInput {
       raw[quad] = read(quad);
   }
 
-  template <bool scaled> DK_INLINE void place(float *panel) {
-    panel += panel_offset<chunk_rows>(lane(), 8 * warp());
+  template <bool scaled> DK_INLINE void place(const Frame<Plan> &graph) {
+    float *panel = on_chip(C::panel) + panel_offset<chunk_rows>(lane(), 8 * warp());
+    const Quad<int> indices[2] = {load(rows.indices()), load(rows.indices() + 4)};
     Dropout<float> dropout;
     if constexpr (C::site >= 0)
-      dropout = frame.dropout(C::site);
+      dropout = graph.later(rows.slot).dropout(C::site);
 #pragma unroll
     for (int quad = 0; quad < quads; quad++) {
       Quad<u32> draws;
       if constexpr (C::site >= 0) {
-        const int row = start + 8 * warp() + quad % 2 * 4 + lane() % 4;
+        const int row = rows.start + 8 * warp() + quad % 2 * 4 + lane() % 4;
         const Words own = dropout.draws(row, column(quad) / 4);
         draws = turned(Quad<u32>{{own.at[0], own.at[1], own.at[2], own.at[3]}});
       }
@@ -132,9 +156,9 @@ template <class Plan, class C> struct ChunkInput {
               as_operand<typename Plan::Precision>(q));
     }
   }
-  DK_INLINE void place(float *panel) {
-    if (frame.slot < frame.count)
-      data.shift ? place<true>(panel) : place<false>(panel);
+  DK_INLINE void place(const Frame<Plan> &graph) {
+    if (rows.slot < graph.count)
+      data.shift ? place<true>(graph) : place<false>(graph);
   }
 };
 
