@@ -87,6 +87,13 @@ def test_extreme_widths_and_batches(any_gpu, widths, batch):
     Resident(any_gpu).check(Problem(widths, batch, batch + 1, loss="squared"))
 
 
+@pytest.mark.parametrize(
+    "widths", [(9, 250, 16), (9, 150, 20, 8), (20, 100, 17), (9, 12, 200), (40, 100, 100, 9)]
+)
+def test_each_way_that_the_warp_groups_share_units(any_gpu, widths):
+    Resident(any_gpu).check_gradient(Problem(widths, 70, 70, "logistic"))
+
+
 def test_a_cluster_whose_slices_end_within_a_warp(any_gpu):
     job = Resident(any_gpu).check_gradient(Problem((784, 100, 10), 9, 9))
     assert (job.blocks, job.input.k % 16) == (4, 8)
@@ -135,12 +142,13 @@ def test_a_cluster_with_slopes_off_the_chip_keeps_within_guard_bands(
     assert_bands_are_poisoned(device, candidate.engine)
 
 
-@pytest.mark.parametrize("form", ["uint8", "float64", "sparse"])
+@pytest.mark.parametrize("form", ["uint8", "float64", "sparse", "sparse uint8"])
 def test_forms_of_data_with_scaling(any_gpu, form):
     rng, width = np.random.default_rng(0), 136 if form == "uint8" else 135
     problem = Problem((width, 3), 8, 11)
     X = rng.integers(256, size=(11, width)) * (rng.random((11, width)) < 0.4)
-    X = sparse.csr_array(X) if form == "sparse" else X.astype(form)
+    X = X.astype(np.int64 if form == "sparse" else form.split()[-1])
+    X = sparse.csr_array(X) if "sparse" in form else X
     problem.order = Order(9, rng.permutation(11)[:9].astype(np.int32), key=5)
     problem.data = replace(problem.data, X=X, shift=rng.random(width), scale=rng.random(width) / 99)
     Resident(any_gpu).check(problem)

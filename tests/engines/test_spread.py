@@ -119,6 +119,8 @@ def test_data_that_streams_is_not_stocked(any_gpu):
         problem.train(Streamed(engine, 2000))
         assert engine.name == "cuda-graph"
         assert not any(program.schedule.stock_bytes for program in engine._programs.values())
+        problem.train(engine)
+        assert engine.name == "cuda-resident"
 
 
 def test_a_device_with_no_room_for_every_cluster_runs_the_graph_path(any_gpu):

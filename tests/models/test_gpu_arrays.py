@@ -54,6 +54,43 @@ def test_features_never_pass_through_the_host(library, monkeypatch):
     np.testing.assert_array_equal(predicted, model.set_params(device="cuda").predict(wide))
 
 
+@pytest.mark.parametrize("view", ["columns", "every other row"])
+def test_resident_models_train_on_a_view_as_on_its_copy(library, view):
+    up, _ = library
+    held = up(X.T.copy()).T if view == "columns" else up(X.repeat(2, axis=0))[::2]
+    model = dk.MLPClassifier((20, 20), n_models=20, max_iter=2, random_state=0, device="cuda")
+    want = model.fit(X, Y).predict_proba(X)
+    assert model.fit(held, Y).engine_ == "cuda-resident"
+    np.testing.assert_array_equal(model.predict_proba(X), want)
+
+
+def test_a_tensor_with_no_plain_memory_and_results_with_no_room(monkeypatch):
+    torch = pytest.importorskip("torch")
+    model, held = dk.MLPClassifier((20,), max_iter=1).fit(X, Y), torch.as_tensor(X, device="cuda")
+    with pytest.raises(BufferError, match="layout"):
+        model.predict_proba(held.to_sparse())
+
+    def full(*_, **__):
+        raise torch.cuda.OutOfMemoryError("none is free")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "empty", full)
+        with pytest.raises(MemoryError, match="no room for the results"):
+            model.predict_proba(held)
+    assert model.predict_proba(held).shape == (300, 3)
+
+
+def test_a_prediction_waits_for_pytorch_s_stream():
+    torch = pytest.importorskip("torch")
+    model = dk.MLPClassifier((20,), max_iter=1, device="cuda").fit(X, Y)
+    given, held = torch.as_tensor(X, device="cuda"), torch.zeros(X.shape, device="cuda")
+    want = model.predict_proba(given)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        got = model.predict_proba(held.copy_(given))
+    assert torch.equal(got, want)
+
+
 def test_views_other_types_and_bad_values(library):
     up, down = library
     model = dk.MLPClassifier((20,), max_iter=2, device="cuda").fit(X, np.array(["a", "b", "c"])[Y])

@@ -11,8 +11,9 @@ import numpy as np
 from densekit._engines import ranks, select
 from densekit._engines.base import Engine
 from densekit._engines.forks import freed_in_child
-from densekit._plan.inputs import DeviceArray, State
+from densekit._plan.inputs import Dataset, DeviceArray, Order, Settings, State
 from densekit._plan.network import Architecture
+from densekit._plan.primitives import Plan
 from densekit._typing import Array
 
 _HELD_BYTES = 32 << 20
@@ -56,14 +57,14 @@ class EngineKeeper:
 
     @contextmanager
     def predicting(
-        self, network: Architecture, parameters: Array, device: str, precision: str
+        self, network: Architecture, parameters: Array, device: str, precision: str, *, keeps: bool
     ) -> Iterator[tuple[Engine, Callable[[], bool]]]:
         """An engine, and a function that brings its parameters up to date.
 
-        A GPU keeps those of the last prediction, so the function writes only if they have changed
-        since, and says whether it did.
+        If it `keeps` them, a GPU has those of the last prediction. The function then writes only if
+        they have changed since, and says whether it did.
         """
-        keeps = device.startswith("cuda") and parameters.nbytes <= _HELD_BYTES
+        keeps = keeps and device.startswith("cuda") and parameters.nbytes <= _HELD_BYTES
         with self._lock if keeps else nullcontext():
             held = self._held if keeps and self._key == (network, device, precision) else None
             with self.using(network, device, precision) as engine:
@@ -85,6 +86,24 @@ class EngineKeeper:
             engine, self._engine, self._held = self._engine, None, None
             if engine is not None and os.getpid() == self._process:  # or else it is the parent's
                 engine.close()
+
+
+def forward_beside(
+    engine: Engine,
+    plan: Plan,
+    data: Dataset,
+    order: Order,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    settings: Settings | None = None,
+) -> Any:
+    """A plan's output in that shape and type, on the device of the data."""
+    if isinstance(X := data.X, DeviceArray) and engine.dtype == dtype:
+        pointer, export = X.allocate_like(shape, dtype)
+        engine.forward_into(pointer, plan, data, order, settings)
+        return export()
+    result = engine.forward(plan, data, order, settings).astype(dtype, copy=False).reshape(shape)
+    return X.upload_like(result) if isinstance(X, DeviceArray) else result
 
 
 def portable_choice(device: str, precision: str) -> tuple[str, str]:

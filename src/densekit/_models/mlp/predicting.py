@@ -110,7 +110,8 @@ class Predicting(Model):
         dtype = np.promote_types(weights.flat.dtype, X.dtype)
         flops = 2.0 * len(data) * network.size * len(runner._members)
         choice = choose_engine(runner, X, runner.precision, dtype, flops, predicting=True)
-        with runner._keeper.predicting(network, weights.flat, *choice) as (engine, amend):
+        lent = runner._keeper.predicting(network, weights.flat, *choice, keeps=runner is self)
+        with lent as (engine, amend):
             batch = engine.prediction_batch(len(data) * isinstance(X, DeviceArray))
             plan = prediction_plan(network, batch, layer)
             width, order = plan.output.width, Order(len(data))

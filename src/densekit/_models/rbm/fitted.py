@@ -9,7 +9,7 @@ import numpy as np
 
 from densekit._engines import select
 from densekit._engines.base import DeviceError, Engine
-from densekit._models.devices import EngineKeeper, choose_engine
+from densekit._models.devices import EngineKeeper, choose_engine, forward_beside
 from densekit._models.rbm.coding import Coding, row_block
 from densekit._plan import gibbs
 from densekit._plan.boltzmann import Boltzmann, Side
@@ -110,12 +110,11 @@ class Fitted:
         with self.engine(self.flops(len(data) * len(sides)), X) as engine:
             engine.write(self.state())
             plan = gibbs.means_plan(self.machine, engine.prediction_batch(), sides, texture=texture)
-            if isinstance(X, DeviceArray) and engine.dtype == dtype and not decodes:
-                pointer, export = X.allocate_like((len(data), plan.output.width), dtype)
-                engine.forward_into(pointer, plan, data, Order(len(data)))
-                return export()
-            result = engine.forward(plan, data, Order(len(data))).astype(dtype, copy=False)
-        result = self.coding.decode(result) if decodes else result
+            order, shape = Order(len(data)), (len(data), plan.output.width)
+            if not decodes:
+                return forward_beside(engine, plan, data, order, shape, dtype)
+            result = engine.forward(plan, data, order).astype(dtype, copy=False)
+        result = self.coding.decode(result)
         return X.upload_like(result) if isinstance(X, DeviceArray) else result
 
     def marginals(

@@ -7,10 +7,11 @@ import numpy as np
 
 from densekit._engines.base import Engine
 from densekit._engines.ranks import ALONE, Ranks
+from densekit._models.devices import forward_beside
 from densekit._models.sequential.objectives import Metric, Objective, measure
 from densekit._models.sequential.samples import Samples
 from densekit._plan.backprop import prediction_plan
-from densekit._plan.inputs import DeviceArray, Order, Settings
+from densekit._plan.inputs import Order, Settings
 from densekit._plan.primitives import Plan
 from densekit._typing import Array
 
@@ -30,14 +31,7 @@ def output(
     settings: Settings | None = None,
 ) -> Any:
     """A plan's output in that shape, on the device of the samples."""
-    X = samples.data.X
-    if isinstance(X, DeviceArray) and engine.dtype == dtype:
-        pointer, export = X.allocate_like(shape, dtype)
-        engine.forward_into(pointer, plan, samples.data, samples.order, settings)
-        return export()
-    result = engine.forward(plan, samples.data, samples.order, settings)
-    result = result.astype(dtype, copy=False).reshape(shape)
-    return X.upload_like(result) if isinstance(X, DeviceArray) else result
+    return forward_beside(engine, plan, samples.data, samples.order, shape, dtype, settings)
 
 
 def _scored(engine: Engine, samples: Samples, most: int | None) -> tuple[Array, Array, Array]:
