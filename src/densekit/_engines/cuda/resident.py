@@ -128,7 +128,7 @@ def _job(arena: Arena, source: Source, blocks: int) -> Resident:
     assert isinstance(update, op.Update)
     k = ceil_div(gather.out.width, blocks)
     k = padded(k, 16 if ceil_div(passes[0].out.width, CHUNK) % 2 else 8)
-    narrow = len(passes) > 1 and passes[-1].out.width <= 16
+    narrow = len(passes) > 1 and passes[-1].out.width <= tuning.GRAIN
     layers, squares, vectors = list[Layer](), 0, 0
     for p in passes:
         stored, is_narrow = arena.layer(p.layer), narrow and p is passes[-1]

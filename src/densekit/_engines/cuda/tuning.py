@@ -284,12 +284,13 @@ def resident_ns(
 ) -> float:
     """A resident model's step. `shapes` are the layers' fans, as one block holds them."""
     passes = 1 if target.multiplies_by_groups else 2 if target.precision == "tf32" else 6
-    fmas = sum(
-        CHUNK * (k * padded(n, CHUNK) + padded(k, CHUNK) * n + k * n * bool(i))
-        for i, (k, n) in enumerate(shapes)
-    )
+    # Gradients are held by tiles of units, or of inputs in a narrow last layer.
+    held = [k * padded(n, CHUNK) for k, n in shapes]
+    if len(shapes) > 1 and shapes[-1][1] <= GRAIN:
+        held[-1] = padded(shapes[-1][0], CHUNK) * shapes[-1][1]
+    fmas = CHUNK * (2 * sum(held) + sum(padded(k, CHUNK) * n for k, n in shapes[1:]))
     chunk = passes * fmas / 1600 + 1000 * len(shapes) + 500 * (blocks - 1)
-    return ceil_div(batch, CHUNK) * chunk + 700 + sum(padded(k, CHUNK) * n for k, n in shapes) / 8
+    return ceil_div(batch, CHUNK) * chunk + 700 + sum(held) / 8
 
 
 def resident_pays(
