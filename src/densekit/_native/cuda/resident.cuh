@@ -5,7 +5,8 @@
 // make the same bits, with no further exchange.
 #pragma once
 #include "cuda/resident_backward.cuh"
-#include "cuda/resident_rows.cuh"
+#include "cuda/resident_input.cuh"
+#include "cuda/resident_loss.cuh"
 
 namespace dk {
 

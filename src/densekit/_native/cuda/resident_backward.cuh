@@ -47,9 +47,11 @@ template <class Plan, class C, class L> struct ResidentBackward {
   DK_INLINE void from_loss() {
 #pragma unroll
     for (int tile = 0; tile < S::tiles; tile++) {
+      float parts[2] = {};
 #pragma unroll
       for (int row = 0; row < chunk_rows; row += 8)
-        model.template accumulate<L>(tile, row, transposed(deltas(tile).get(row, 0)), inputs);
+        model.template accumulate<L>(tile, row, transposed(deltas(tile).get(row, 0)), inputs,
+                                     parts);
       if (tile + 1 < S::tiles)
         model.settle();
     }
@@ -61,6 +63,7 @@ template <class Plan, class C, class L> struct ResidentBackward {
     const float *gates = stored ? kept_slopes<L>(model.frame, model.rank) : on_chip(L::output);
 #pragma unroll
     for (int tile = 0; tile < S::tiles; tile++) {
+      float parts[2] = {};
       model.settle();
       // A product holds up the warp that issues it, so the gates are loaded ahead.
       constexpr int ahead = L::folds && !stored ? squares : 1;
@@ -87,7 +90,7 @@ template <class Plan, class C, class L> struct ResidentBackward {
         c[j] = as_operand<Precision>(c[j]);
         if (!L::is_first && S::leads(tile))
           deltas(tile).put(8 * j, 0, transposed(c[j]));
-        model.template accumulate<L>(tile, 8 * j, c[j], inputs);
+        model.template accumulate<L>(tile, 8 * j, c[j], inputs, parts);
       }
     }
   }

@@ -35,8 +35,8 @@ template <class Plan, class C> struct ResidentModel {
   const Frame<Plan> &frame;
   const int rank;
   Quad<float> sums[C::squares] = {};
-  // Four lanes each have a part of two units' sums.
-  float bias_sums[C::vectors][2] = {};
+  // Of four lanes, the even ones each have half of one unit's sum, and the odd ones of another's.
+  float bias_sums[C::vectors] = {};
 
   DK_INLINE float *spare(int square, int slot) const {
     return frame.template at<float>(C::spare) + 4 * threadIdx.x +
@@ -82,7 +82,8 @@ template <class Plan, class C> struct ResidentModel {
   // Adds 8 rows' part of a tile of a layer's gradient, from the thread's square of their deltas. It
   // may run until `settle`.
   template <class L>
-  DK_INLINE void accumulate(int tile, int row, const Quad<float> &deltas, const Inputs &inputs) {
+  DK_INLINE void accumulate(int tile, int row, const Quad<float> &deltas, const Inputs &inputs,
+                            float (&parts)[2]) {
     constexpr int squares = Owned<L>::squares;
     u32 r[4];
     as_fragment(r, transposed(deltas));
@@ -91,15 +92,25 @@ template <class Plan, class C> struct ResidentModel {
     inputs.template add<squares>(sums + L::square + tile * squares, r, row);
     if constexpr (C::by_groups)
       commit_group_mmas();
-#pragma unroll
-    for (int i = 0; i < 2; i++)
-      bias_sums[L::vector + tile][i] += deltas[2 * i] + deltas[2 * i + 1];
+    parts[0] += deltas[0] + deltas[1], parts[1] += deltas[2] + deltas[3];
+    if (row + 8 == chunk_rows)
+      add_to_biases<L>(tile, parts);
+  }
+
+  // Adds a chunk's sums of the thread's deltas of two units. A shuffle keeps the compiler from
+  // putting them off, and holding every delta until then.
+  template <class L> DK_INLINE void add_to_biases(int tile, const float (&parts)[2]) {
+    const bool odd = lane() & 1;
+    const float first = parts[0], second = parts[1];
+    bias_sums[L::vector + tile] +=
+        (odd ? second : first) + __shfl_xor_sync(~0u, odd ? first : second, 1);
   }
 
   // All the rows' part for a narrow layer. `inputs(j)` is the thread's square of the j-th 8 rows.
   template <class L, class F> DK_INLINE void accumulate_narrow(int tile, F inputs) {
     constexpr int squares = Owned<L>::squares;
     const float *deltas = on_chip(L::delta) + panel_offset<L::n>(lane() % 4 * 2, lane() / 4);
+    float parts[2] = {};
     Quad<float> *own = sums + L::square + tile * squares;
 #pragma unroll
     for (int j = 0; j < chunk_rows / 8; j++, deltas += 8 * L::n) {
@@ -109,10 +120,11 @@ template <class Plan, class C> struct ResidentModel {
       for (int i = 0; i < squares; i++) {
         const float upper = deltas[64 * i], lower = deltas[64 * i + 4];
         multiply_add<Precision>(own[i].at, r, {__float_as_uint(upper), __float_as_uint(lower)});
-        if (tile == 0)
-          bias_sums[L::vector][i] += upper + lower;
+        parts[i] += upper + lower;
       }
     }
+    if (tile == 0)
+      add_to_biases<L>(0, parts);
   }
 
   DK_INLINE void settle() {
@@ -171,11 +183,9 @@ template <class Plan, class C> struct ResidentModel {
     const bool odd = lane() & 1;
 #pragma unroll
     for (int tile = 0; tile < (L::is_narrow ? 1 : S::tiles); tile++) {
-      float (&parts)[2] = bias_sums[L::vector + tile];
-      const float first = parts[0], second = parts[1];
-      float sum = (odd ? second : first) + __shfl_xor_sync(~0u, odd ? first : second, 1);
-      sum += __shfl_xor_sync(~0u, sum, 2);
-      parts[0] = parts[1] = 0;
+      float &half = bias_sums[L::vector + tile];
+      const float sum = half + __shfl_xor_sync(~0u, half, 2);
+      half = 0;
       const int unit = L::is_narrow ? lane() / 4 + 8 * odd : S::line(tile) + odd;
       if (lane() % 4 < 2 && (L::is_narrow ? warp() == 0 && unit < L::n : S::leads(tile))) {
         float *bias = on_chip(L::biases) + unit, slot[slots];
