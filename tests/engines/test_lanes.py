@@ -5,6 +5,7 @@ from itertools import count
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from densekit._engines.cuda import lanes, tuning
 from densekit._engines.cuda.engine import CudaEngine
@@ -52,8 +53,10 @@ def together_and_alone(engine, make, models):
     batch, alone = ([make(m) for m in range(models)] for _ in range(2))
     with engine:
         assert run_loops(engine, batch)
-    for loop in alone:
-        run_loops(ReferenceEngine(engine.network, "float64"), [loop])
+    # Beside other workers, BLAS's spinning threads make thousands of small products take minutes.
+    with threadpool_limits(1):
+        for loop in alone:
+            run_loops(ReferenceEngine(engine.network, "float64"), [loop])
     return zip(batch, alone, strict=True)
 
 

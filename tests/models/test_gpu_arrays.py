@@ -67,7 +67,7 @@ def test_resident_models_train_on_a_view_as_on_its_copy(library, view):
 def test_a_tensor_with_no_plain_memory_and_results_with_no_room(monkeypatch):
     torch = pytest.importorskip("torch")
     model, held = dk.MLPClassifier((20,), max_iter=1).fit(X, Y), torch.as_tensor(X, device="cuda")
-    with pytest.raises(BufferError, match="layout"):
+    with pytest.raises(TypeError, match="X is a GPU array with no plain memory"):
         model.predict_proba(held.to_sparse())
 
     def full(*_, **__):

@@ -55,7 +55,7 @@ class BorrowedArray(DeviceArray):
         self.ordinal = ordinal
         self._device = get_device(ordinal)
         self._library, self._direct = library_of(array), common_library([array])
-        self._kept, view, pointer = self._look(array) or self._import(array)
+        self._kept, view, pointer = self._look(array, name) or self._import(array)
         try:
             dtype = np.dtype(view.dtype)
         except (TypeError, NotImplementedError):
@@ -70,14 +70,16 @@ class BorrowedArray(DeviceArray):
         packed = tuple(math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
         self.strides = tuple(view.strides or packed)
 
-    def _look(self, array: Any) -> tuple[Any, Any, int] | None:
+    def _look(self, array: Any, name: str) -> tuple[Any, Any, int] | None:
         """What keeps its memory alive, its shape, strides and type, and its address."""
         if self._direct is None:
             return None
         try:
             signature, pointer = self._direct.look(array)
-        except RuntimeError:  # DLPack says what is wrong with one that has no plain memory
-            return None
+        except RuntimeError as error:
+            raise TypeError(
+                f"{name} is a GPU array with no plain memory, such as a sparse one. Make it dense."
+            ) from error
         self._device.wait_for(self._direct.stream(self.ordinal))
         return (array, self._direct.describe(signature)[0], pointer) if pointer else None
 
